@@ -1,0 +1,1 @@
+"""What the scripts share: GAE, running statistics, random features, logging and plumbing. No algorithm lives here."""

@@ -1,0 +1,113 @@
+"""Checkpoint files: written atomically, verified on loading, and unable to run code."""
+
+import copy
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from common.errors import TrainingError, UsageError
+
+FORMAT = 1
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[IO[bytes]]:
+    """A file that replaces `path` only once it is whole and on the disk."""
+    temporary = path.with_name(path.name + ".tmp")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def portable(value: Any, name: str = "checkpoint") -> Any:
+    """`value` as CPU tensors and plain values, which is all that `weights_only=True` loads."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().contiguous()
+        # torch.save writes a slice's whole storage; the trip through numpy cuts it to size without a copy.
+        return torch.from_numpy(value.numpy()) if value.untyped_storage().nbytes() > value.nbytes else value
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value.copy())
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, dict):
+        return {portable(key, name): portable(item, f"{name}.{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(portable(item, name) for item in value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise TrainingError(f"cannot save {name}, a {type(value).__name__}: keep tensors, arrays and plain values only")
+
+
+def save_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
+    content = portable({"format": FORMAT, **checkpoint})
+    try:
+        with atomic(path) as file:
+            torch.save(content, file)
+    except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise TrainingError(f"cannot write {path} ({cause}): make room or mend the path, then --resume") from None
+
+
+def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
+    """The checkpoint in a run folder or file. Its tensors are mapped from the file, so a large buffer is not doubled."""
+    path = Path(path) if Path(path).is_file() else Path(path, "checkpoint.pt")
+    if not path.is_file():
+        raise UsageError(f"there is no checkpoint at {path}: give the folder of a run that has saved one")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not look at the checksums
+                raise zipfile.BadZipFile
+        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        newer = checkpoint["format"] > FORMAT
+    except Exception as error:  # damage surfaces as almost any exception
+        raise UsageError(
+            f"{path} is damaged or is not a readable-rl checkpoint ({type(error).__name__}): "
+            "restore it from a backup or a numbered copy (--keep-checkpoints)"
+        ) from None
+    if newer:
+        raise UsageError(f"{path} has format {checkpoint['format']}, newer than our {FORMAT}: upgrade readable-rl")
+    _check_algorithm(path, checkpoint["algorithm"], algorithm)
+    return checkpoint
+
+
+def load_weights(target: Any, state: Any) -> None:
+    """Put a saved state into a module, an optimizer or a tensor."""
+    load = target.detach().copy_ if isinstance(target, torch.Tensor) else target.load_state_dict
+    try:
+        load(copy.deepcopy(state))  # or an optimizer would hold on to the mapped file
+    except (RuntimeError, ValueError):
+        name = type(target).__name__
+        raise UsageError(f"the saved {name} does not fit this script's: use the script in the run folder") from None
+
+
+def read_flags(folder: Path, algorithm: str, required: bool) -> dict[str, Any] | None:
+    """A run's saved flags: from its checkpoint, or from args.json if it died before the first one."""
+    if required or (folder / "checkpoint.pt").exists():
+        return dict(load_checkpoint(folder, algorithm)["args"])
+    if not (path := folder / "args.json").exists():
+        return None
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+        _check_algorithm(path, record["algorithm"], algorithm)
+        return dict(record["args"])
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{path} is damaged or not ours, and there is no checkpoint: use another folder") from None
+
+
+def _check_algorithm(path: Path, found: str, expected: str) -> None:
+    if found != expected:
+        raise UsageError(f"{path} belongs to {found}, not to {expected}: open it with {found}.py")

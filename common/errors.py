@@ -1,0 +1,41 @@
+"""The two ways in which a run fails on purpose, and their exit statuses."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+from tqdm import tqdm
+
+
+class UsageError(Exception):
+    """Bad input: the message names the cause and the cure. Exit status 2."""
+
+
+class TrainingError(Exception):
+    """Training cannot go on; the last good checkpoint is kept. Exit status 1."""
+
+
+@contextmanager
+def exit_status() -> Iterator[None]:
+    """Turn our errors into a line and a status. Any other exception keeps its traceback."""
+    try:
+        yield
+    except (UsageError, TrainingError) as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def say(line: str) -> None:
+    """Print to standard error without breaking the progress bar."""
+    tqdm.write(line, file=sys.stderr)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"this needs the `{extra}` extra ({error}): pip install '.[{extra}]' in the clone") from None

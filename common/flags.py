@@ -1,0 +1,178 @@
+"""The flags that every script has, their checks, and their merge with a saved run's."""
+
+import dataclasses
+import json
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin, get_type_hints
+
+import tyro
+
+from common.checkpoint import read_flags
+from common.errors import UsageError, say
+
+
+class _Range(NamedTuple):
+    low: float
+    high: float
+    words: str
+
+
+def _whole_number(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(float(words[0]))
+
+
+_INT = tyro.constructors.PrimitiveConstructorSpec(
+    1, "INT", _whole_number, is_instance=lambda value: isinstance(value, int), str_from_instance=lambda n: [str(n)]
+)
+# Give a flag one of these types and `resolve` checks its range. The integers accept 1e6 and 1_000_000.
+Count = Annotated[int, _INT, _Range(1, math.inf, "a whole number, 1 or more")]
+Whole = Annotated[int, _INT, _Range(0, math.inf, "a whole number, 0 or more")]
+Positive = Annotated[float, _Range(math.ulp(0), math.inf, "a finite number above 0")]
+NonNegative = Annotated[float, _Range(0, math.inf, "a finite number, 0 or more")]
+Fraction = Annotated[float, _Range(0, 1, "between 0 and 1")]
+
+
+@dataclass
+class RunArgs:
+    env_id: str = "Hopper-v4"
+    """a Gymnasium id, or module:Id for your own environment"""
+    env_kwargs: str = "{}"
+    """a JSON object of arguments for the environment"""
+    max_episode_steps: Whole = 0
+    """the time limit of an episode; 0 is the environment's own, or 10,000 if it has none"""
+    total_timesteps: Count = 1_000_000
+    """the budget, in steps of all environments together"""
+    seed: Annotated[int, _INT, _Range(0, 2**32 - 1, "a whole number from 0 to 2^32 - 1")] = 1
+    """the seed of the networks, the noise and the environments"""
+    exp_name: str | None = None
+    """the experiment's name in the run folder; by default the script's"""
+    run_dir: str | None = None
+    """the run folder; by default runs/<env>__<exp>__<seed>__<time>"""
+    cuda: bool = True
+    """use the GPU if there is one"""
+    device: str | None = None
+    """any torch device (cuda:1, mps); overrides --cuda"""
+    compile: bool = False
+    """compile the update with torch.compile"""
+    threads: Count = 1
+    """torch's CPU threads"""
+    eval_every: Whole = 100_000
+    """steps between evaluations; 0 evaluates only at the end"""
+    episodes: Count = 10
+    """episodes in an evaluation and in --play"""
+    checkpoint_every: Whole = 50_000
+    """steps between checkpoints; 0 saves only at the end and on a signal"""
+    keep_checkpoints: bool = False
+    """keep a numbered copy of every checkpoint"""
+    track: bool = False
+    """mirror the TensorBoard metrics to Weights & Biases"""
+    resume: str | None = None
+    """go on with the run in this folder, or start one there"""
+    play: str | None = None
+    """play the policy in this run folder or checkpoint file instead of training"""
+    render: bool = False
+    """show the played or evaluated episodes in a window"""
+    capture_video: bool = False
+    """record the played or evaluated episodes in the run folder's videos/"""
+    stochastic: bool = False
+    """with --play: sample the actions"""
+    save_trajectories: str | None = None
+    """with --play: write the episodes to this .npz file"""
+
+    # Flags that a resumed run may change. Every other one defines the experiment.
+    CHANGEABLE: ClassVar[tuple[str, ...]] = (
+        *("total_timesteps", "exp_name", "cuda", "device", "compile", "threads", "vector", "eval_every", "episodes"),
+        *("checkpoint_every", "keep_checkpoints", "track", "render", "capture_video"),
+    )
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        """Note which flags were given: on a resume, one that restates its default still counts."""
+        self = super().__new__(cls)
+        vars(self)["_given"] = set(given)
+        return self
+
+
+@dataclass
+class VectorArgs(RunArgs):
+    vector: Literal["sync", "async", "envpool"] = "sync"
+    """who steps the environments: this process, one worker process each, or EnvPool"""
+    num_envs: Count = 1
+    """environments stepped side by side"""
+
+
+_Args = TypeVar("_Args", bound=RunArgs)
+_NEVER_SAVED = ("run_dir", "resume", "play", "stochastic", "save_trajectories")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse(args_class: type[_Args], description: str | None = None, argv: list[str] | None = None) -> _Args:
+    """Read the command line."""
+    argv = sys.argv[1:] if argv is None else argv
+    args = tyro.cli(args_class, args=argv, description=description)
+    names = {word[2:].split("=")[0].replace("-", "_") for word in argv if word.startswith("--")}
+    vars(args)["_given"] = names | {name.removeprefix("no_") for name in names}
+    return args
+
+
+def restore(args_class: type[_Args], flags: dict[str, Any]) -> _Args:
+    """Saved flags as an `Args`. One that is new since the save takes its default."""
+    fields = [field for field in dataclasses.fields(args_class) if field.name in flags]
+    values = {f.name: tuple(flags[f.name]) if isinstance(f.default, tuple) else flags[f.name] for f in fields}
+    return args_class(**{name: value for name, value in values.items() if name not in _NEVER_SAVED})
+
+
+def resolve(args: _Args, algorithm: str) -> _Args:
+    """A checked copy of `args`, in which --resume and --play have filled in the run's saved flags."""
+    defaults = dataclasses.asdict(type(args)())
+    given = {k: v for k, v in dataclasses.asdict(args).items() if k in vars(args)["_given"] or v != defaults[k]}
+    _check(args)
+    folder = args.play or args.resume
+    flags = read_flags(Path(folder), algorithm, required=bool(args.play)) if folder else None
+    if flags is None:
+        if args.resume and "env_id" not in given:
+            raise UsageError(f"there is no run in {folder}: check the path, or add --env-id to start one there")
+        return dataclasses.replace(args)
+
+    saved = dataclasses.asdict(restore(type(args), flags))
+    free = args.CHANGEABLE + _NEVER_SAVED + (("seed", "env_kwargs", "max_episode_steps") if args.play else ())
+    for name, value in given.items():
+        if name in flags and name not in free and value != saved[name]:
+            raise UsageError(f"{folder} has {flag(name)} {saved[name]}, not {value}: drop the flag, or start a new run")
+    if unknown := sorted(flags.keys() - defaults.keys()):
+        say(f"Ignoring saved flags that this script does not have: {', '.join(map(flag, unknown))}")
+    if args.play:  # how the training run used its machine says nothing about this one
+        saved |= {name: defaults[name] for name in args.CHANGEABLE if name in defaults}
+    if "cuda" in given:
+        saved["device"] = None
+    return type(args)(**saved | given)
+
+
+def _check(args: RunArgs) -> None:
+    hints = get_type_hints(type(args), include_extras=True)
+    for name, value in dataclasses.asdict(args).items():
+        details = get_args(hints[name])
+        if get_origin(hints[name]) is Literal and value not in details:
+            raise UsageError(f"{flag(name)} must be one of {', '.join(map(str, details))}, not {value}")
+        limits = next((d for d in details if isinstance(d, _Range)), _Range(-math.inf, math.inf, "a finite number"))
+        if isinstance(value, int | float):
+            whole = details[:1] == (int,)
+            if not (math.isfinite(value) and limits.low <= value <= limits.high) or (whole and value % 1):
+                raise UsageError(f"{flag(name)} must be {limits.words}, not {value}")
+    try:
+        dict(**json.loads(args.env_kwargs))
+    except (ValueError, TypeError):
+        raise UsageError(f"""--env-kwargs must be a JSON object like '{{"g": 9.8}}', not {args.env_kwargs}""") from None
+    if args.resume and (args.play or (args.run_dir and Path(args.run_dir) != Path(args.resume))):
+        raise UsageError("--resume names the run folder itself: drop --play or --run-dir")
+    if not args.play and (args.stochastic or args.save_trajectories):
+        raise UsageError("--stochastic and --save-trajectories only apply to --play DIR: add it, or drop them")
+    if args.render and args.capture_video:
+        raise UsageError("an environment renders to a window or to a video: give --render or --capture-video")

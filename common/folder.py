@@ -1,0 +1,79 @@
+"""The run folder: its name, its lock, and the record of what ran in it."""
+
+import dataclasses
+import importlib.metadata
+import inspect
+import json
+import platform
+import re
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from filelock import BaseFileLock, FileLock, Timeout
+
+from common.checkpoint import atomic, portable
+from common.errors import UsageError
+from common.flags import RunArgs
+
+
+def script_of(args: RunArgs) -> Path | None:
+    """The file that defines this `Args`; a notebook has none."""
+    with suppress(TypeError, OSError):
+        return path if (path := Path(inspect.getfile(type(args)))).is_file() else None
+    return None
+
+
+def choose_folder(args: RunArgs, algorithm: str) -> Path:
+    if given := args.resume or args.run_dir:
+        return Path(given)
+    experiment = args.exp_name or (script_of(args) or Path(algorithm)).stem
+    name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{experiment}__{args.seed}")
+    return Path("runs", f"{name}__{time.time_ns() // 1000}")  # microseconds: runs that start together stay apart
+
+
+def check_unused(folder: Path, resuming: bool) -> None:
+    """A new run takes an empty folder, or one in which a run died before it wrote anything."""
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    holds_run = bool(names & {"args.json", "checkpoint.pt"})
+    if holds_run and not resuming:
+        raise UsageError(f"{folder} already holds a run: go on with --resume {folder}, or choose another --run-dir")
+    if folder.is_file() or (not holds_run and names - {".lock", "args.json.tmp"}):
+        raise UsageError(f"{folder} holds something other than a run: choose a new or empty folder")
+
+
+def lock_folder(folder: Path) -> BaseFileLock:
+    """The operating system drops this lock when its process dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock")
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UsageError(f"{folder} is in use by another process: stop that one, or choose another folder") from None
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder} ({error.strerror}): choose another --run-dir") from None
+    return lock
+
+
+def write_record(folder: Path, args: RunArgs, algorithm: str, device: torch.device, step: int) -> None:
+    """args.json, and a copy of the script. A script edited before a resume is kept beside the first."""
+    script, commit = script_of(args), None
+    with suppress(OSError, subprocess.SubprocessError):
+        git = ["git", "-C", str(script.parent if script else "."), "rev-parse", "HEAD"]
+        commit = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL).strip()
+    versions = {"python": platform.python_version()}
+    for package in ("readable-rl", "torch", "numpy", "gymnasium", "mujoco"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    record = {"algorithm": algorithm, "script": script and script.name, "args": portable(dataclasses.asdict(args))}
+    record |= {"versions": versions, "device": str(device), "commit": commit}
+    with atomic(folder / "args.json") as file:
+        file.write(json.dumps(record, indent=1).encode())
+    if script:
+        copy, source = folder / script.name, script.read_bytes()
+        if copy.exists() and copy.read_bytes() != source:
+            copy = copy.with_stem(f"{script.stem}_from_step_{step}")
+        with atomic(copy) as file:
+            file.write(source)
