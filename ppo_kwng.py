@@ -393,20 +393,22 @@ def descent_direction(
 @torch.no_grad()
 def collect(agent: Agent, envs: Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
     """Play --num-steps in every environment, then work out the values and advantages in one batch."""
-    rollout = []
+    rollout, steps, seen = [], [], agent.observe(envs.obs)
     for _ in range(args.num_steps):
-        seen = agent.observe(envs.obs, learn=True)
         action = agent.sample(seen)
-        step = envs.step(action.cpu().numpy())
-        rollout.append((seen, action, step))
-    obs, actions = torch.cat([row[0] for row in rollout]), torch.cat([row[1] for row in rollout])
-    next_obs, rewards, terminated, truncated = map(np.stack, zip(*[row[2] for row in rollout], strict=True))
+        steps.append(envs.step(action.cpu().numpy()))
+        # Both by the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
+        seen_next, led_to = agent.observe(envs.obs, learn=True), agent.observe(steps[-1].next_obs)
+        rollout.append((seen, action, led_to))
+        seen = seen_next
+    obs, actions, next_obs = map(torch.cat, zip(*rollout, strict=True))
+    _, rewards, terminated, truncated = map(np.stack, zip(*steps, strict=True))
 
     on_device = partial(torch.as_tensor, device=obs.device)
     done = terminated | truncated  # (steps, envs), like the rewards
     rewards = scale_rewards(rewards, done) if args.norm_reward else rewards
     mean, std, values = agent(obs)
-    next_values = agent(agent.observe(np.concatenate(next_obs)))[-1]
+    next_values = agent(next_obs)[-1]
     advantages = gae(
         on_device(rewards, dtype=torch.float32),
         values.view(done.shape),
@@ -443,7 +445,9 @@ def update(
     """The epochs of one rollout. They move θ and ε, hand θ to the agent, and never wait for the host."""
     history = defaultdict(list)
     for number, draws in enumerate(draw_minibatches(batch, args)):
-        theta.grad, gradient, beta, metrics = descent_direction(theta.detach(), agent, batch, draws, clip, damping, args)
+        theta.grad, gradient, beta, metrics = descent_direction(
+            theta.detach(), agent, batch, draws, clip, damping, args
+        )
         batch.beta.index_copy_(0, draws.rows, beta)
         before = theta.clone()
         optimizer.step()
@@ -482,7 +486,9 @@ def check(args: Args) -> None:
     if args.total_timesteps < size:
         raise UsageError(f"--total-timesteps {args.total_timesteps} is less than {batch}: raise it")
     if args.kwng and args.kwng_basis > size // args.num_minibatches:
-        raise UsageError(f"--kwng-basis {args.kwng_basis} is more than a minibatch holds: lower it or --num-minibatches")
+        raise UsageError(
+            f"--kwng-basis {args.kwng_basis} is more than a minibatch holds: lower it or --num-minibatches"
+        )
 
 
 def train(args: Args) -> Path:
@@ -490,7 +496,9 @@ def train(args: Args) -> Path:
     check(args)
     with Run(args, ALGORITHM) as run, Envs(args) as envs:
         if envs.sizes.discrete:
-            raise UsageError(f"{args.env_id} has discrete actions and this script needs a Box: use ppo_kl.py or trpo.py")
+            raise UsageError(
+                f"{args.env_id} has discrete actions and this script needs a Box: use ppo_kl.py or trpo.py"
+            )
         agent = Agent(envs.sizes, args).to(run.device).requires_grad_(False)  # the gradients are taken through θ
         theta = parameters_to_vector(agent.parameters())
         optimizer = make_optimizer(theta, args)

@@ -21,7 +21,7 @@ from tqdm import tqdm
 from common.checkpoint import load_checkpoint, load_weights, portable, save_checkpoint
 from common.device import get_random_state, pick_device, seed_everything, set_random_state
 from common.env import Sizes
-from common.errors import TrainingError, UsageError, import_extra, say
+from common.errors import TrainingError, import_extra, say
 from common.flags import RunArgs
 from common.folder import check_unused, choose_folder, lock_folder, script_of, write_record
 from common.logger import Episode, Logger
@@ -109,7 +109,9 @@ class Run:
         self.step, self._stride = self.step + steps, steps
         for step, env, total, length in episodes:
             self._recent.append(total)
-            self.write("episodes.tsv", dict(step=step, env=env, **{"return": total}, length=length, seconds=self.seconds))
+            self.write(
+                "episodes.tsv", dict(step=step, env=env, **{"return": total}, length=length, seconds=self.seconds)
+            )
             self._logger.scalars(step, {"charts/episodic_return": total, "charts/episodic_length": length})
         recent = f"return {fmean(self._recent):,.1f}" if self._recent else "no episode finished yet"
         self._bar.set_postfix_str(recent, refresh=False)

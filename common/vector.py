@@ -96,7 +96,9 @@ class Envs:
             self._envs.close()
             self._envs = _Pool(self._args, self._model, self._step)
         elif state["histories"]:
-            self._envs.set_attr("to_replay", [(number, np.array(taken.numpy())) for number, taken in state["histories"]])
+            self._envs.set_attr(
+                "to_replay", [(number, np.array(taken.numpy())) for number, taken in state["histories"]]
+            )
             exact = np.array_equal(self._envs.reset()[0], state["obs"].numpy())
             exact &= [len(taken) for _, taken in self._envs.call("history")] == state["lengths"].tolist()
         if exact:
