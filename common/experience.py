@@ -1,0 +1,140 @@
+"""Reading an experience log, also after pandas, a spreadsheet or Windows has saved it."""
+
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from common.env import Sizes
+from common.errors import UsageError, say
+
+_BLOCK = 4096  # rows in memory at a time
+_WORDS = {"true": "1", "false": "0", "": "nan", "na": "nan"}
+_SCALARS = ("r", "d")
+
+
+def announce_log(columns: int, steps: int) -> None:
+    say(
+        f"experiences_log.txt will grow to about {(12 * columns + 25) * steps / 1e6:,.0f} MB; --no-log-experiences drops it."
+    )
+
+
+def read_experiences(
+    path: str | Path, widths: dict[str, int], sizes: Sizes, env_id: str, optional: tuple[str, ...] = ()
+) -> Iterator[dict[str, np.ndarray]]:
+    """Blocks of float32 (rows, width) arrays by name. An `optional` name may be missing or NaN, and is then NaN."""
+    path = Path(path)
+    with suppress(OSError, ValueError, KeyError, TypeError):  # two tasks can have the same sizes
+        source = json.loads(path.with_name("args.json").read_text(encoding="utf-8"))["args"]["env_id"]
+        if source != env_id:
+            raise UsageError(f"{path} is in a run on {source}, not {env_id}: use --env-id {source}, or another log")
+    try:
+        with path.open("rb") as raw:
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            encoding = "utf-16" if stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            with io.TextIOWrapper(stream, encoding, errors="replace") as text:
+                yield from _blocks(enumerate(text, 1), widths, sizes, optional)
+    except (OSError, EOFError, zlib.error, csv.Error, ValueError) as error:
+        raise UsageError(f"cannot prefill from {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _blocks(
+    lines: Iterator[tuple[int, str]], widths: dict[str, int], sizes: Sizes, optional: tuple[str, ...]
+) -> Iterator[dict[str, np.ndarray]]:
+    delimiter, header = _find_header(lines)
+    wanted = _find_columns(header, widths, optional)
+    names = [name for group in wanted.values() for name in group]
+    rows, count = _rows(lines, delimiter, header, [header.index(name) for name in names]), 0
+    while block := list(itertools.islice(rows, _BLOCK)):
+        with np.errstate(over="ignore"):  # too large for float32 is refused below, as infinite
+            table = np.array([values for _, values in block], np.float32)
+        columns = {key: np.full((len(block), width), np.nan, np.float32) for key, width in widths.items()}
+        for key, group in wanted.items():
+            values = columns[key] = table[:, [names.index(name) for name in group]]
+            good, expected = np.isfinite(values) | (np.isnan(values) & (key in optional)), "a finite number"
+            if key == "d":
+                good, expected = (values == 0) | (values == 1), "0 or 1"
+            elif key == "a":
+                slack = 1e-3 * np.subtract(sizes.high, sizes.low) + 1e-6 * np.abs(sizes.high)  # for rounded copies
+                good, expected = (values >= sizes.low - slack) & (values <= sizes.high + slack), "inside the bounds"
+            for row, column in np.argwhere(~good)[:1]:
+                where = f"line {block[row][0]}, column {group[column]}"
+                raise ValueError(f"{where}: {values[row, column]} is not {expected}. Mend it, or use another log")
+        count += len(block)
+        yield columns
+    if not count:
+        raise ValueError("it has a header but no transitions")
+    say(f"Prefilled {count:,} transitions.")
+
+
+def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
+    for _, line in itertools.islice(lines, 50):  # titles and blank lines may come first
+        for delimiter in "\t,;|":
+            header = [
+                cell.strip(" \"'").lower() for cell in next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
+            ]
+            if len({"o_0", "a_0", "r", "o2_0", "d"} & set(header)) >= 3:
+                return delimiter, header
+    raise ValueError("it has no header with o_0, a_0, r, o2_0 and d between tabs, commas or semicolons")
+
+
+def _find_columns(header: list[str], widths: dict[str, int], optional: tuple[str, ...]) -> dict[str, list[str]]:
+    wanted = {}
+    for key, width in widths.items():
+        names = [key] if key in _SCALARS else [f"{key}_{i}" for i in range(width)]
+        found = [name for name in header if re.fullmatch(key if key in _SCALARS else rf"{key}_\d+", name)]
+        if sorted(found) == sorted(names):
+            wanted[key] = names
+        elif len(found) > len(set(found)):
+            raise ValueError(f"the header has column {max(found, key=found.count)} twice: remove one")
+        elif found or key not in optional:
+            odd = sorted(set(names) ^ set(found))[0]
+            raise ValueError(
+                f"column {odd} is {'missing' if odd in names else 'one too many'}: the header has {len(found)} `{key}` "
+                f"columns and this run needs {width}. Is the log from another environment or script?"
+            )
+    return wanted
+
+
+def _rows(
+    lines: Iterator[tuple[int, str]], delimiter: str, header: list[str], places: list[int]
+) -> Iterator[tuple[int, list[float]]]:
+    for number, line in lines:
+        text = line.rstrip("\n")
+        cells = (
+            next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+            if '"' in text
+            else text.split(delimiter)
+        )
+        if not text.strip(delimiter + ' "\x1a'):
+            continue
+        # Without its newline the last line may end in the middle of a number, which matters if we read that cell.
+        if text == line and (
+            len(cells) < len(header) or (len(header) - 1 in places and header[-1] != "d") or not cells[max(places)]
+        ):
+            say(f"Dropping line {number} of the log, the last: it was cut short.")
+            continue
+        if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+            raise ValueError(f"line {number} has {len(cells)} cells and the header {len(header)}: mend or remove it")
+        try:
+            yield number, [float(cells[place]) for place in places]
+        except ValueError:
+            if [cell.strip().lower() for cell in cells] != header:  # logs that were joined repeat their header
+                yield number, [_number(cells[place], f"line {number}, column {header[place]}") for place in places]
+
+
+def _number(cell: str, where: str) -> float:
+    """A decimal comma is refused, not guessed at: in such a file 1.234 can mean 1234."""
+    try:
+        return float(_WORDS.get(cell.strip().lower(), cell))
+    except ValueError:
+        cure = "save the file with decimal points and no thousands separators" if "," in cell else "mend or remove it"
+        raise ValueError(f"{where}: '{cell}' is not a number: {cure}") from None
