@@ -45,7 +45,7 @@ def require_memory(size: int, device: torch.device, what: str, cure: str) -> Non
         raise UsageError(f"{what} needs {size / 1e9:,.1f} GB and {device} has {min(limits) / 1e9:,.1f} GB: {cure}")
 
 
-def compiled(function: Callable[_Params, _Result], enabled: bool) -> Callable[_Params, _Result]:
+def compiled(function: Callable[_Params, _Result], enabled: bool, dynamic: bool = False) -> Callable[_Params, _Result]:
     """`torch.compile(function)`, or `function` itself if that fails. It must not change its arguments."""
     if not enabled:
         return function
@@ -57,7 +57,7 @@ def compiled(function: Callable[_Params, _Result], enabled: bool) -> Callable[_P
             return chosen(*args, **kwargs)
         say(f"Compiling {function.__name__}, up to a minute the first time. To edit and debug, use --no-compile.")
         try:
-            chosen = torch.compile(function, dynamic=False, options={"compile_threads": 1})
+            chosen = torch.compile(function, dynamic=dynamic, options={"compile_threads": 1})
             return chosen(*args, **kwargs)
         except Exception as error:  # a fault in the function itself comes back below, with a plain traceback
             say(f"Cannot compile ({str(error).strip().splitlines()[0]}): running eagerly.")
