@@ -24,7 +24,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector
 
 from common.checkpoint import load_checkpoint, load_weights
 from common.device import can_fuse, compiled, pick_device
@@ -154,6 +154,13 @@ def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
     return layer
 
 
+def unflatten(theta: Tensor, network: nn.Module) -> dict[str, Tensor]:
+    """The network's weights by name, as views of one vector θ."""
+    shapes = {name: weight.shape for name, weight in network.named_parameters()}
+    pieces = theta.split([shape.numel() for shape in shapes.values()])
+    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+
+
 class Agent(nn.Module):
     """A diagonal Gaussian policy N(μ(s), σ²), a critic V(s), and the statistics of the observations."""
 
@@ -173,10 +180,7 @@ class Agent(nn.Module):
 
     def forward_with(self, theta: Tensor, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`forward` as a pure function of all the weights in one vector θ, which is what the maths works on."""
-        shapes = {name: weight.shape for name, weight in self.named_parameters()}
-        pieces = theta.split([shape.numel() for shape in shapes.values()])
-        weights = {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
-        return torch.func.functional_call(self, weights, obs)
+        return torch.func.functional_call(self, unflatten(theta, self), obs)
 
     def observe(self, obs: np.ndarray, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them. Only training lets the statistics `learn`."""
@@ -459,7 +463,7 @@ def update(
             metrics["kwng/damping"] = new_damping
         for tag, value in metrics.items():
             history[tag].append(value)
-    vector_to_parameters(theta.clone(), agent.parameters())
+    agent.load_state_dict(unflatten(theta, agent), strict=False)  # θ holds the weights, not the statistics
     # ρ is NaN where a step went uphill; a NaN anywhere else must show.
     return {tag: (torch.nanmean if tag == "kwng/rho" else torch.mean)(torch.stack(v)) for tag, v in history.items()}
 

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector
 
 from common.checkpoint import load_checkpoint, load_weights
 from common.device import can_fuse, compiled, pick_device
@@ -167,6 +167,13 @@ class FreeLogStd(nn.Module):
         return torch.cat([mean, self.log_std.expand_as(mean)], dim=-1)
 
 
+def unflatten(theta: Tensor, network: nn.Module) -> dict[str, Tensor]:
+    """The network's weights by name, as views of one vector θ."""
+    shapes = {name: weight.shape for name, weight in network.named_parameters()}
+    pieces = theta.split([shape.numel() for shape in shapes.values()])
+    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+
+
 class Agent(nn.Module):
     """A policy, a critic V(s), and the statistics of the observations."""
 
@@ -186,10 +193,7 @@ class Agent(nn.Module):
 
     def policy_with(self, theta: Tensor, obs: Tensor) -> Tensor:
         """The actor as a pure function of its weights in one vector θ, which is what the maths works on."""
-        shapes = {name: weight.shape for name, weight in self.actor.named_parameters()}
-        pieces = theta.split([shape.numel() for shape in shapes.values()])
-        weights = {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
-        return torch.func.functional_call(self.actor, weights, obs)
+        return torch.func.functional_call(self.actor, unflatten(theta, self.actor), obs)
 
     def observe(self, obs: np.ndarray, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them. Only training lets the statistics `learn`."""
@@ -322,7 +326,7 @@ def update_actor(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor | f
     theta = parameters_to_vector(agent.actor.parameters()).detach()
     step, gradient, residual = natural_step(theta, agent, batch, args)
     new_theta, backtracks = line_search(measure, theta, step, args)
-    vector_to_parameters(new_theta, agent.actor.parameters())
+    agent.actor.load_state_dict(unflatten(new_theta, agent.actor))
 
     (before, _), (after, kl) = measure(theta), measure(new_theta)
     return {

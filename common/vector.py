@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from common.env import PlainEnv, derive_seed, make_env, require_finite
-from common.errors import UsageError, import_extra, say
+from common.errors import TrainingError, UsageError, import_extra, say
 from common.flags import VectorArgs
 from common.logger import Episode
 
@@ -67,7 +67,12 @@ class Envs:
         self._step += len(actions)
         where = f"at step {self._step}"
         require_finite(where, action=actions)
-        step = Step(*self._envs.step(actions)[:4])
+        try:
+            step = Step(*self._envs.step(actions)[:4])
+        except (EOFError, ConnectionError):
+            if self._args.vector != "async":
+                raise
+            raise TrainingError(f"an environment's worker died {where}: --vector sync will show why") from None
         require_finite(where, observation=step.next_obs, reward=step.reward)
         self.obs = step.next_obs
         self._returns += step.reward

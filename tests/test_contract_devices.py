@@ -1,0 +1,134 @@
+"""Every script off the plain CPU path. `meta` and `lazy` stand in for a GPU where there is none."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch._lazy
+import torch._lazy.ts_backend
+from helpers import SCRIPTS, load, play, resume, saved, train
+
+from common.device import compiled
+from common.run import Run
+
+each_script = pytest.mark.parametrize("name", SCRIPTS)
+# The functions of each script that must never wait for the host. (TRPO's line search reads one value for each trial.)
+SYNC_FREE = {
+    "ppo_kwng": ["update"],
+    "ppo_kl": ["update"],
+    "trpo": ["natural_step", "surrogate_and_kl", "update_critic"],
+    "td3_uncertainty": ["update", "explore"],
+    "ddpg_replay": ["update", "explore"],
+    "ga_eps": ["forward"],
+}
+PURE = {"ppo_kwng": "descent_direction", "ppo_kl": "ppo_loss", "trpo": "critic_loss", "ga_eps": "forward"}
+PURE |= {"td3_uncertainty": "critic_loss", "ddpg_replay": "critic_loss"}
+
+
+def moved(value, device):
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(device, copy=True)
+    if isinstance(value, torch.nn.Module):
+        return copy.deepcopy(value).to(device)
+    if isinstance(value, torch.optim.Optimizer):  # `meta` has no fused Adam
+        return torch.optim.SGD([moved(w, device).requires_grad_() for w in value.param_groups[0]["params"]])
+    if isinstance(value, dict):
+        return {key: moved(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [moved(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def last_arguments(name, function, monkeypatch, **flags):
+    """What a real run passes to one of its script's functions."""
+    script, calls = load(name), []
+    real = getattr(script, function)
+    with monkeypatch.context() as patch:
+        patch.setattr(script, function, lambda *args, **kwargs: calls.append((args, kwargs)) or real(*args, **kwargs))
+        train(name, function, **flags)
+    return real, *calls[-1]
+
+
+def leaves(result):
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+@pytest.mark.parametrize(("name", "function"), [(name, f) for name in SCRIPTS for f in SYNC_FREE[name]])
+def test_on_meta_where_a_sync_or_a_stray_cpu_tensor_raises(name, function, monkeypatch):
+    real, args, kwargs = last_arguments(name, function, monkeypatch)
+    results = leaves(real(*moved(args, "meta"), **moved(kwargs, "meta")))
+    assert results and all(result.is_meta for result in results)
+
+
+@pytest.fixture(scope="module")
+def lazy():
+    with contextlib.suppress(RuntimeError):  # it can be set up only once
+        torch._lazy.ts_backend.init()
+
+
+@each_script
+def test_a_whole_run_on_lazy_which_refuses_cpu_tensors(name, lazy, monkeypatch):
+    save_if_due = Run.save_if_due
+    monkeypatch.setattr(Run, "save_if_due", lambda run: (torch._lazy.mark_step(), save_if_due(run)))
+    train(name, "run", device="lazy", total_timesteps=32)
+    assert saved(resume(name, "run", total_timesteps=48))["step"] > 32
+    assert play(name, "run", episodes=1) == pytest.approx(play(name, "run", episodes=1, device="lazy"), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name", [SCRIPTS[0], "ppo_kl", *(pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS[2:])]
+)
+def test_compiled_and_eager_agree(name, monkeypatch):
+    torch._dynamo.reset()
+    real, args, _ = last_arguments(name, PURE[name], monkeypatch)
+    fast = torch.compile(real, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+    torch.testing.assert_close(leaves(fast(*args)), leaves(real(*args)), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", [SCRIPTS[0], *(pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS[1:5])])
+def test_a_compiled_run_compiles_once(name, capsys):
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        train(name, "run", compile=True)
+    err = capsys.readouterr().err
+    assert "--no-compile" in err and "Cannot compile" not in err
+
+
+def test_without_a_compiler_it_says_so_and_runs_eagerly(capsys):
+    torch._dynamo.reset()
+    with torch._inductor.config.patch({"cpp.cxx": (None, "/no/such/compiler"), "fx_graph_cache": False}):
+        function = compiled(lambda x: x.cos() * 1234.5, enabled=True)
+        assert function(torch.zeros(2)).tolist() == function(torch.zeros(2)).tolist() == [1234.5, 1234.5]
+    assert capsys.readouterr().err.count("running eagerly") == 1
+
+
+@pytest.mark.gpu
+@each_script
+@pytest.mark.parametrize("compile", [False, True])
+def test_cuda_trains_resumes_and_plays_anywhere(name, compile):
+    torch._dynamo.reset()
+    train(name, "run", cuda=True, compile=compile)
+    assert saved(resume(name, "run", total_timesteps=160))["step"] > 140
+    assert play(name, "run", cuda=True) == pytest.approx(play(name, "run", cuda=False), abs=1e-2)
+
+
+@pytest.mark.gpu
+@each_script
+def test_cuda_agrees_with_the_cpu(name, monkeypatch):
+    real, args, _ = last_arguments(name, PURE[name], monkeypatch)
+    on_gpu = [leaf.cpu() for leaf in leaves(real(*moved(args, "cuda")))]
+    torch.testing.assert_close(on_gpu, leaves(real(*args)), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "function"), [(name, f) for name in SCRIPTS for f in SYNC_FREE[name]])
+def test_cuda_never_syncs(name, function, monkeypatch):
+    real, args, kwargs = last_arguments(name, function, monkeypatch, cuda=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = leaves(real(*args, **kwargs))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert results and all(result.is_cuda for result in results)

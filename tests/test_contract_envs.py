@@ -1,0 +1,174 @@
+"""Every script on users' environments: it trains, or it ends with the cause named."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    OFF_POLICY,
+    ON_POLICY,
+    SCRIPTS,
+    VECTORISED,
+    assert_same_run,
+    final_return,
+    load,
+    play,
+    saved,
+    scalars,
+    spy,
+    table,
+    train,
+)
+
+from common.errors import TrainingError, UsageError
+
+each_script = pytest.mark.parametrize("name", SCRIPTS)
+USUAL = [
+    *({"obs": kind} for kind in ("dict", "tuple", "discrete", "image")),
+    {"obs": "float64", "act": "float64"},
+    {"act": "matrix"},
+    {"constant": True},
+    *({"reward": reward} for reward in (1e9, 1e-30, 0)),
+    {"length": 1},
+    {"length": 1, "constant": True, "reward": 0},
+]
+CASES = [(name, env) for name in SCRIPTS for env in USUAL]
+CASES += [(name, {"act": act}) for name in ON_POLICY for act in ("infinite", "huge")]
+CASES += [(name, {"act": "discrete"}) for name in ("ppo_kl", "trpo", "ga_eps")]
+CASES += [(name, {"act": count}) for name in OFF_POLICY for count in (1, 3, 6, 17)]
+
+
+def assert_finite_weights(folder):
+    weights = [value for value in saved(folder)["state"]["agent"].values() if isinstance(value, torch.Tensor)]
+    assert weights and all(weight.isfinite().all() for weight in weights)
+
+
+@pytest.mark.parametrize(("name", "env"), CASES, ids=str)
+def test_it_trains_and_plays(name, env):
+    """Toy itself asserts that each action is in its space."""
+    assert_finite_weights(train(name, "run", env))
+    assert saved("run")["step"] > 80
+    assert np.mean(play(name, "run", episodes=2)) == final_return("run")
+    assert np.isfinite(play(name, "run", episodes=2, stochastic=True)).all()
+
+
+@each_script
+def test_rewards_near_the_limit_of_float32(name):
+    if name in OFF_POLICY:
+        with pytest.raises(TrainingError, match="non-finite .* at step .*scale the rewards"):
+            train(name, "run", {"reward": 1e30})
+    else:
+        assert_finite_weights(train(name, "run", {"reward": 1e30}))
+
+
+@each_script
+@pytest.mark.parametrize("fault", ["observation", "reward"])
+def test_a_nan_midway_is_named_with_its_step(name, fault):
+    with pytest.raises(TrainingError, match=rf"non-finite {fault} .*step \d+"):
+        train(name, "run", {"fault": fault, "length": 7}, total_timesteps=400)
+    assert_finite_weights("run")
+
+
+@each_script
+def test_the_environments_own_exception_comes_through(name):
+    with pytest.raises(ZeroDivisionError, match="own bug"):
+        train(name, "run", {"fault": "raise"}, total_timesteps=400)
+    assert_finite_weights("run")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("fault", "error"), [("raise", ZeroDivisionError), ("die", TrainingError)])
+def test_a_failing_async_worker_does_not_hang(fault, error):
+    with pytest.raises(error, match="own bug|worker"):
+        train("ppo_kl", "run", {"fault": fault}, vector="async", num_envs=1, total_timesteps=400)
+
+
+@pytest.mark.parametrize("name", VECTORISED[1:])  # the first meets the async back end in the Ctrl-C test
+def test_async_workers_find_the_module_and_change_nothing(name):
+    flags = dict(env={"length": 3, "obs": "dict"}, num_envs=1)
+    assert_same_run(train(name, "async", vector="async", **flags), train(name, "sync", **flags))
+
+
+@each_script
+def test_no_time_limit_means_the_step_cap(name, monkeypatch):
+    monkeypatch.setattr("common.env.STEP_CAP", 11)
+    folder = train(name, "run", {"length": None, "reward": 1})
+    assert set(table(folder / "episodes.tsv")["length"]) == {11} and final_return(folder) == 11
+
+
+@each_script
+def test_every_episode_is_logged_with_its_own_raw_return(name):
+    flags = dict(num_envs=4, num_steps=10) if name in ON_POLICY else dict(num_envs=4)
+    flags = dict(num_children=7, survival_bonus=1) if name == "ga_eps" else flags
+    episodes = table(train(name, "run", {"reward": 1}, total_timesteps=40, **flags) / "episodes.tsv")
+    assert episodes["return"].tolist() == episodes["length"].tolist() == [5] * 8
+    assert [value for _, value in scalars("run")["charts/episodic_return"]] == [5] * 8
+    assert saved("run")["step"] == 40
+
+
+@each_script
+def test_the_loaded_agent_is_the_trained_one(name, monkeypatch):
+    calls = spy(monkeypatch, load(name), "evaluate")
+    folder = train(name, "run", {"offset": 1000})
+    trained_act, obs = calls[-1][0][0], np.float32([[1001, 1000.5, 1010], [1003, 1000.1, 1011]])
+    np.testing.assert_array_equal(load(name).load_agent(folder).act(obs), trained_act(obs))
+
+
+@each_script
+def test_evaluation_repeats_and_never_changes_training(name):
+    load("toy_envs").hooks["step"] = lambda: torch.rand(1)  # an environment that draws on the global generator
+    often, never = train(name, "often", eval_every=16), train(name, "never", eval_every=0)
+    torch.testing.assert_close(saved(often)["random"]["cpu"], saved(never)["random"]["cpu"])
+    assert table(often / "episodes.tsv")["return"].tolist() == table(never / "episodes.tsv")["return"].tolist()
+    assert play(name, often) == play(name, often) == play(name, never)
+    assert len(table(never / "eval.tsv")["step"]) == 1
+
+
+@each_script
+def test_trajectories(name):
+    returns = play(name, train(name, "run", {"offset": 1000}), episodes=3, save_trajectories="played.npz")
+    data = np.load("played.npz")
+    assert data["observations"][:, 0].tolist() == [1000, 1001, 1002, 1003, 1004] * 3
+    assert data["episode"].tolist() == [0] * 5 + [1] * 5 + [2] * 5
+    assert data["terminated"].tolist() == ([False] * 4 + [True]) * 3 and not data["truncated"].any()
+    np.testing.assert_allclose(data["rewards"], np.sin(data["actions"].sum(1)), atol=1e-6)
+    np.testing.assert_allclose(data["rewards"].reshape(3, 5).sum(1), returns)
+    with pytest.raises(UsageError, match="new .npz"):
+        play(name, "run", save_trajectories="played.npz")
+
+
+@pytest.mark.parametrize("name", VECTORISED)
+@pytest.mark.parametrize(("end", "value"), [("truncated", 10), ("terminated", 1)])
+def test_only_termination_stops_bootstrapping(name, end, value):
+    """A reward of 1 at γ 0.9: worth 10 if episodes are merely cut off, and 1 if the first step ends them."""
+    env = {"constant": True, "reward": 1, "end": end, "length": 3 if end == "truncated" else 1}
+    flags = dict(gamma=0.9, learning_rate=0.03, eval_every=0, checkpoint_every=0)
+    if name in ON_POLICY:
+        flags |= dict(norm_reward=False, total_timesteps=960, update_epochs=3)
+        agent = load(name).load_agent(train(name, "run", env, **flags))
+        estimate = agent(agent.observe(np.ones((1, 3))))[-1].item()
+    else:
+        flags |= dict(tau=0.5, total_timesteps=600, updates_per_step=0.5, batch_size=32, hidden_size=16)
+        estimate = scalars(train(name, "run", env, **flags))["losses/qf1_values"][-1][1]
+    assert estimate == pytest.approx(value, rel=0.1)
+
+
+@pytest.mark.parametrize("name", VECTORISED)
+def test_stored_transitions_are_the_true_ones(name, monkeypatch):
+    """The observation counts steps, in one reused array. No reset is stored, and no final observation is lost."""
+    if name in OFF_POLICY:
+        log = table(train(name, "run") / "experiences_log.txt")
+        counts, next_counts = log["o_0"], log["o2_0"]
+        assert (log["d"] == (next_counts == 5)).all() and len(counts) == 96
+    else:
+        calls = spy(monkeypatch, load(name).Agent, "forward")
+        train(name, "run", norm_obs=False, total_timesteps=16)
+        counts, next_counts = (arguments[1][:, 0].numpy() for arguments, _ in calls[:2])
+    assert (next_counts == counts + 1).all() and set(next_counts) == {1, 2, 3, 4, 5}
+
+
+@pytest.mark.parametrize("name", ON_POLICY)
+def test_values_of_neighbouring_steps_cancel_while_the_statistics_move(name, monkeypatch):
+    calls = spy(monkeypatch, load(name), "gae")
+    train(name, "run", {"length": 50}, total_timesteps=16)
+    _, values, next_values, *_ = calls[0][0]
+    torch.testing.assert_close(next_values[:-1], values[1:])

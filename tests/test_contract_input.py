@@ -1,0 +1,188 @@
+"""Every script refuses bad input by name, with status 2, and harms nothing."""
+
+import dataclasses
+import os
+import pathlib
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+from helpers import OFF_POLICY, ON_POLICY, ROOT, SCRIPTS, files, load, play, resume, saved, tiny, train, words
+
+from common.errors import UsageError
+from common.flags import flag, parse
+
+each_script = pytest.mark.parametrize("name", SCRIPTS)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(name, arguments):
+        """The script's `__main__`, in this process: (exit status, standard output, standard error)."""
+        monkeypatch.setattr(sys, "argv", [f"{name}.py", *arguments])
+        try:
+            runpy.run_path(str(ROOT / f"{name}.py"), run_name="__main__")
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+BAD = [
+    (dict(env_id="Hoper-v4"), "Did you mean"),
+    (dict(env_id="Hopper-v2"), "-v4 or -v5"),
+    (dict(env_id="Pendulum-v0"), "Pendulum-v1"),
+    (dict(env_id="no_such_module:Env-v0"), "no_such_module"),
+    (dict(env_id="not an id"), "--env-id"),
+    (dict(env_kwargs="{g: 1}"), "JSON object"),
+    (dict(env_kwargs='{"colour": 1}'), "colour"),
+    (dict(env={"act": "multi"}), "MultiDiscrete"),
+    (dict(env={"obs": "sequence"}), "no fixed size"),
+    (dict(total_timesteps=1), "--total-timesteps"),
+    (dict(seed=-1), "--seed"),
+    (dict(device="cuda:99"), "--device cuda:99"),
+    (dict(device="abacus"), "--device abacus"),
+    (dict(stochastic=True), "--play"),
+    (dict(capture_video=True), "render mode|`video` extra"),
+    (dict(play="missing"), "no checkpoint at missing"),
+]
+CASES = [(name, *case) for name in SCRIPTS for case in BAD]
+CASES += [(name, dict(num_envs=5, num_steps=13), "must divide") for name in ON_POLICY]
+CASES += [(name, dict(num_minibatches=16), "parts of 2") for name in ON_POLICY]
+CASES += [(name, dict(env={"act": "discrete"}), "discrete.*ppo_kl.py") for name in ["ppo_kwng", *OFF_POLICY]]
+CASES += [
+    (n, dict(env={"act": a}), "unbounded.*ppo_kl.py") for n in [*OFF_POLICY, "ga_eps"] for a in ("infinite", "huge")
+]
+CASES += [(name, dict(buffer_size=10**13), r"needs [\d,.]+ GB") for name in OFF_POLICY]
+CASES += [(name, dict(prefill="missing.txt"), "missing.txt") for name in OFF_POLICY]
+CASES += [
+    ("ppo_kwng", dict(kwng_basis=9), "--kwng-basis"),
+    ("ppo_kl", dict(vector="envpool"), "EnvPool has no|`envpool` extra"),
+    ("td3_uncertainty", dict(posterior_samples=1), "--posterior-samples"),
+    ("ddpg_replay", dict(progress_memory=1), "--progress-memory"),
+    ("ddpg_replay", dict(critic_input="distribution", exploration="gaussian"), "--exploration learned"),
+    ("ga_eps", dict(num_parents=1), "too few to breed"),
+    ("ga_eps", dict(ray_address="127.0.0.1:1"), "no Ray at 127.0.0.1:1"),
+]
+
+
+@pytest.mark.parametrize(("name", "flags", "cause"), CASES, ids=str)
+def test_bad_input_gets_status_2_and_a_line(name, flags, cause, command):
+    status, _, err = command(name, words(tiny(name, **flags)))
+    assert status == 2 and len(err.splitlines()) == 1, err
+    assert re.search(cause, err)
+    assert os.listdir() == []
+
+
+@each_script
+def test_every_number_is_checked(name):
+    signed = ("init_log_std", "survival_bonus")
+    for field, default in dataclasses.asdict(load(name).Args()).items():
+        if type(default) in (int, float):
+            for value in [float("nan"), float("inf")] + [-1] * (field not in signed):
+                with pytest.raises(UsageError, match=f"{flag(field)} must be"):
+                    train(name, "run", **{field: value})
+    assert os.listdir() == []
+
+
+@each_script
+def test_help_and_step_counts(name, command):
+    status, out, _ = command(name, ["--help"])
+    assert status == 0 and "--total-timesteps" in out and os.listdir() == []
+    for text in ("2e6", "2_000_000"):
+        assert parse(load(name).Args, argv=["--total-timesteps", text]).total_timesteps == 2_000_000
+    assert command(name, ["--total-timesteps", "1.5"])[0] == 2
+
+
+@each_script
+def test_the_command_line_trains_resumes_and_plays(name, command):
+    status, _, err = command(name, words(tiny(name, env_id="toy_envs:space/Toy-v0", cuda=True)))
+    assert status == 0 and ("running on the CPU" in err) != torch.cuda.is_available()
+    (folder,) = pathlib.Path("runs").iterdir()
+    assert folder.name.startswith(f"toy_envs_space_Toy-v0__{name}__1__")
+    assert (folder / f"{name}.py").read_bytes() == (ROOT / f"{name}.py").read_bytes()
+    assert command(name, ["--resume", str(folder), "--total-timesteps", "128"])[0] == 0
+    assert saved(folder)["step"] > 96
+    before = files(folder)
+    status, out, _ = command(name, ["--play", str(folder), "--episodes", "3"])
+    assert status == 0 and len(out.splitlines()) == 4 and files(folder) == before
+    assert [pair.split("=")[0] for pair in out.splitlines()[-1].split()] == ["mean_return", "std_return", "episodes"]
+
+
+@each_script
+def test_a_failed_training_gets_status_1(name, command):
+    status, _, err = command(name, words(tiny(name, env={"fault": "reward"}, total_timesteps=400)))
+    assert status == 1 and "non-finite reward" in err and "Traceback" not in err
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("code ran",)
+
+
+def zero_the_largest_tensor(path):
+    content = path.read_bytes()
+    start = content.index(saved(path.parent)["random"]["cpu"].numpy().tobytes()) + 1000
+    path.write_bytes(content[:start] + bytes(400) + content[start + 400 :])
+
+
+DAMAGE = {
+    "zeroed": (zero_the_largest_tensor, "damaged"),
+    "cut": (lambda path: path.write_bytes(path.read_bytes()[:2000]), "damaged"),
+    "foreign": (lambda path: torch.save([1, 2], path), "not a readable-rl"),
+    "code": (lambda path: torch.save(saved(path.parent) | {"args": Payload()}, path), "not a readable-rl"),
+    "newer": (lambda path: torch.save({"format": 2}, path), "format 2"),
+    "other": (lambda path: torch.save(saved(path.parent) | {"algorithm": "sarsa"}, path), "belongs to sarsa"),
+}
+
+
+@each_script
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_bad_checkpoints_are_refused_by_name(name, kind):
+    damage, cause = DAMAGE[kind]
+    damage(train(name, "run", total_timesteps=32) / "checkpoint.pt")
+    before = files("run")
+    for attempt in (play, resume):
+        with pytest.raises(UsageError, match=cause):
+            attempt(name, "run")
+    assert files("run") == before and os.listdir() == ["run"]
+
+
+@each_script
+def test_an_environment_whose_spaces_changed_is_refused(name, monkeypatch):
+    before = files(train(name, "run"))
+    monkeypatch.setitem(load("toy_envs").ACTIONS, "uneven", load("toy_envs").ACTIONS["matrix"])
+    for attempt in (play, resume):
+        with pytest.raises(UsageError, match="was trained on"):
+            attempt(name, "run")
+    assert files("run") == before
+
+
+@each_script
+def test_somebody_elses_folder_is_left_alone(name):
+    os.mkdir("thesis")
+    pathlib.Path("thesis/eval.tsv").write_text("mine")
+    for flags in (dict(run_dir="thesis"), dict(resume="thesis"), dict(run_dir="thesis/eval.tsv")):
+        with pytest.raises(UsageError, match="something other than a run"):
+            load(name).train(load(name).Args(**tiny(name, **flags)))
+    assert os.listdir("thesis") == ["eval.tsv"] and pathlib.Path("thesis/eval.tsv").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "flags", "extra"),
+    [
+        ("ga_eps", "ray", dict(ray_address="local"), "ray"),
+        ("trpo", "envpool", dict(vector="envpool"), "envpool"),
+        ("ppo_kl", "ale_py", dict(env_id="ALE/Pong-v5"), "atari"),
+        ("ppo_kl", "wandb", dict(track=True), "wandb"),
+        ("ppo_kl", "imageio_ffmpeg", dict(capture_video=True), "video"),
+    ],
+)
+def test_a_missing_extra_is_named(name, module, flags, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UsageError, match=f"`{extra}` extra"):
+        train(name, "run", **flags)
+    assert os.listdir() == []

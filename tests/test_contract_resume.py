@@ -1,0 +1,258 @@
+"""Every script, every interruption: nothing is lost, and the result is the uninterrupted run's."""
+
+import errno
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+import toy_envs
+from helpers import (
+    ROOT,
+    SCRIPTS,
+    VECTORISED,
+    assert_same_run,
+    files,
+    finish,
+    launch,
+    load,
+    play,
+    resume,
+    saved,
+    scalars,
+    spy,
+    table,
+    tiny,
+    train,
+)
+
+from common.checkpoint import load_checkpoint
+from common.errors import TrainingError, UsageError
+from common.logger import Logger
+from common.run import Run
+
+each_script = pytest.mark.parametrize("name", SCRIPTS)
+
+
+class Crash(BaseException):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def at_step(count, action):
+    """Do something inside the environment, `count` steps from now (evaluation's included)."""
+    steps = iter(range(1, 10**9))
+    toy_envs.hooks["step"] = lambda: next(steps) == count and action()
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition() and process.poll() is None:
+        assert time.monotonic() < deadline
+        time.sleep(0.0002)
+
+
+@each_script
+@pytest.mark.parametrize("moments", [[3], [30], [70], [65, 45], [60, 2, 50]], ids=str)
+def test_crashes_before_and_between_checkpoints(name, moments, tmp_path):
+    with pytest.raises(Crash):
+        at_step(moments[0], crash)
+        train(name, "broken")
+    for moment in moments[1:]:
+        with pytest.raises(Crash):
+            at_step(moment, crash)
+            resume(name, "broken")
+    with open("broken/episodes.tsv", "a") as file:
+        file.write("999\t0\t1.")  # a torn line
+    shutil.move("broken", "moved and renamed")
+    assert_same_run(resume(name, "moved and renamed"), train(name, "whole"))
+
+
+@each_script
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_prints_the_command(name, number, capsys):
+    at_step(23, lambda: signal.raise_signal(number))
+    with pytest.raises(SystemExit) as stop:
+        train(name, "stopped", checkpoint_every=0)
+    assert stop.value.code == 128 + number
+    assert f"{name}.py --resume stopped" in capsys.readouterr().err
+    assert 23 <= saved("stopped")["step"] <= 32
+    assert_same_run(resume(name, "stopped"), train(name, "whole"))
+
+
+def test_a_second_ctrl_c_stops_at_once():
+    at_step(3, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(KeyboardInterrupt):
+        train("ppo_kl", "run")
+    assert not os.path.exists("run/checkpoint.pt")
+
+
+def kill_repeatedly(name, kills, steps, tmp_path, **flags):
+    """SIGKILL a requeued command: every other time inside a checkpoint's write, otherwise at a random moment."""
+    flags = tiny(name, total_timesteps=steps, eval_every=320, **flags)
+    folder, chance, in_write = tmp_path / "killed", random.Random(name), 0
+    checkpoint, temporary = folder / "checkpoint.pt", folder / "checkpoint.pt.tmp"
+    for kill in range(kills):
+        temporary.unlink(missing_ok=True)
+        process = launch(name, flags | {"resume": folder})
+        before = checkpoint.stat().st_mtime_ns if checkpoint.exists() else 0
+        wait_for(lambda t=before: checkpoint.exists() and checkpoint.stat().st_mtime_ns != t, process)
+        if kill == 0:
+            with pytest.raises(UsageError, match="in use by another process"):
+                process.send_signal(signal.SIGSTOP)
+                resume(name, folder)
+            process.send_signal(signal.SIGCONT)
+        time.sleep(chance.uniform(0, 0.05))
+        if kill % 2 == 0:
+            wait_for(temporary.exists, process)
+        process.kill()
+        assert finish(process)[0] == -signal.SIGKILL
+        in_write += temporary.exists()
+        assert 0 < load_checkpoint(folder, name)["step"] < steps
+    print(f"{name}: {kills} kills, {in_write} inside a write")
+    assert_same_run(resume(name, folder), load(name).train(load(name).Args(**flags, run_dir="whole")))
+
+
+@each_script
+def test_sigkill_and_a_second_process(name, tmp_path):
+    kill_repeatedly(name, 1, 1280, tmp_path)
+
+
+@pytest.mark.slow
+@each_script
+def test_twenty_sigkills_on_hopper(name, tmp_path):
+    kill_repeatedly(name, 20, 12_000 if name == "ga_eps" else 6400, tmp_path, env_id="Hopper-v4")
+
+
+@pytest.mark.slow
+def test_sigkill_on_the_compiled_path(tmp_path):
+    defaults = load("ppo_kwng").Args()
+    real = {flag: getattr(defaults, flag) for flag in tiny("ppo_kwng") if flag not in ("total_timesteps", "eval_every")}
+    kill_repeatedly("ppo_kwng", 2, 16_384, tmp_path, **real | dict(checkpoint_every=2048, episodes=1, cuda=False))
+
+
+@pytest.mark.parametrize("name", [VECTORISED[0], *(pytest.param(n, marks=pytest.mark.slow) for n in VECTORISED[1:])])
+def test_ctrl_c_to_the_group_with_async_workers(name, tmp_path):
+    flags = dict(total_timesteps=1600, eval_every=0, env={"length": 7})
+    process = launch(name, tiny(name, vector="async", run_dir="stopped", **flags))
+    wait_for((tmp_path / "stopped/checkpoint.pt").exists, process)
+    os.killpg(process.pid, signal.SIGINT)
+    status, _, err = finish(process)
+    assert status == 130 and "Traceback" not in err
+    assert_same_run(resume(name, "stopped", vector="sync"), train(name, "whole", **flags))
+
+
+@each_script
+def test_a_finished_run_stays_finished_until_its_budget_grows(name):
+    before = table(train(name, "run") / "episodes.tsv")
+    assert_same_run(resume(name, "run"), train(name, "whole"))
+    after = table(resume(name, "run", total_timesteps=192) / "episodes.tsv")
+    assert 176 < saved("run")["step"] <= 192
+    assert after["return"][: len(before["return"])].tolist() == before["return"].tolist()
+    assert len(set(zip(after["step"], after["env"], strict=True))) == len(after["step"]) > len(before["step"])
+    assert (np.diff(table("run/eval.tsv")["step"]) > 0).all()
+
+
+@pytest.mark.parametrize("name", ["ppo_kwng", "ppo_kl"])
+def test_annealing_goes_on_after_a_resume(name):
+    with pytest.raises(Crash):
+        at_step(70, crash)
+        train(name, "run", learning_rate=0.6)
+    rates = [rate for _, rate in scalars(resume(name, "run"))["charts/learning_rate"]]
+    assert rates == pytest.approx([0.6, 0.5, 0.4, 0.3, 0.2, 0.1])
+    assert saved("run")["state"]["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.1)
+
+
+@each_script
+@pytest.mark.parametrize("where", ["checkpoint", "table"])
+def test_a_full_disk_keeps_the_last_checkpoint(name, where, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if where == "checkpoint":  # writes really fail, part of the way through a file
+        at_step(
+            60,
+            lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("run/checkpoint.pt") - 999, limits[1])),
+        )
+    else:
+        at_step(60, lambda: monkeypatch.setattr(Logger, "rows", full))
+    try:
+        with pytest.raises(TrainingError, match="File too large|No space left"):
+            train(name, "run")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        monkeypatch.setattr(Logger, "rows", ROWS)
+    assert 32 <= saved("run")["step"] <= 45 and not os.path.exists("run/checkpoint.pt.tmp")
+    assert_same_run(resume(name, "run"), train(name, "whole"))
+
+
+ROWS = Logger.rows
+
+
+@pytest.mark.parametrize("name", VECTORISED)
+def test_an_environment_that_ignores_its_seed_gets_fresh_episodes(name, capsys):
+    train(name, "run", env={"seeded": False})
+    lengths = table(resume(name, "run", total_timesteps=160) / "episodes.tsv")["length"]
+    assert capsys.readouterr().err.count("starting fresh ones") == 1
+    assert set(lengths) == {5}
+
+
+@each_script
+def test_resume_is_exact_on_mujoco(name, monkeypatch):
+    flags = dict(env_id="Hopper-v4", total_timesteps=480, max_episode_steps=30, eval_every=0)
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(Run, "evaluation_due", lambda run: run.step > 250 and crash())
+        train(name, "run", **flags)
+    assert_same_run(resume(name, "run"), train(name, "whole", **flags))
+
+
+@each_script
+def test_flags_on_a_resume(name):
+    train(name, "run", seed=5)
+    before = files("run")
+    with pytest.raises(UsageError, match="--seed 5, not 1"):  # 1 is the default, but it was given
+        resume(name, "run", seed=1)
+    with pytest.raises(UsageError, match="toy_envs:Toy-v0, not Pendulum-v1"):
+        resume(name, "run", env_id="Pendulum-v1")
+    with pytest.raises(UsageError, match="already holds a run"):
+        train(name, "run")
+    with pytest.raises(UsageError, match="no run in nowhere"):
+        resume(name, "nowhere")
+    assert files("run") == before and not os.path.exists("nowhere")
+
+
+@each_script
+def test_a_flag_that_is_new_since_the_save_takes_its_default(name):
+    checkpoint = saved(train(name, "run"))
+    del checkpoint["args"]["episodes"]
+    torch.save(checkpoint, "run/checkpoint.pt")
+    assert table(resume(name, "run", total_timesteps=128) / "eval.tsv")["episodes"][-1] == 10
+
+
+@each_script
+def test_numbered_checkpoints_can_be_played(name):
+    folder = train(name, "run", keep_checkpoints=True)
+    evaluations = table(folder / "eval.tsv")
+    first = folder / f"checkpoint_{evaluations['step'][0]:.0f}.pt"
+    assert np.mean(play(name, first, episodes=2)) == evaluations["mean_return"][0]
+
+
+@each_script
+def test_format_1_still_opens(name, monkeypatch):
+    """The fixtures are run folders as format 1 wrote them. Never regenerate them: add a migration."""
+    shutil.copytree(ROOT / "tests/fixtures/format_1" / name, "run")
+    assert saved("run")["format"] == 1
+    assert np.mean(play(name, "run", episodes=2)) == pytest.approx(table("run/eval.tsv")["mean_return"][-1], abs=1e-3)
+    before, notices = table("run/episodes.tsv")["return"], spy(monkeypatch, load("common.run"), "say")
+    after = table(resume(name, "run", total_timesteps=160) / "episodes.tsv")["return"]
+    assert len(after) > len(before) and (after[: len(before)] == before).all()
+    assert not any("afresh" in arguments[0] for arguments, _ in notices)

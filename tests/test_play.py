@@ -1,0 +1,53 @@
+import ctypes.util
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ENVIRON, finish, launch, train
+
+from common.env import make_env
+from common.errors import UsageError
+from common.flags import RunArgs
+from common.play import check_rendering, evaluate
+
+HEADLESS = {key: value for key, value in ENVIRON.items() if key not in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")}
+
+
+def test_short_and_long_episodes_count_equally(monkeypatch):
+    lengths, args = iter([1, 100]), RunArgs(env_id="toy_envs:Toy-v0", env_kwargs='{"reward": 1}', episodes=2)
+    env = make_env(args)
+    reset = env.reset
+    env.reset = lambda seed: (setattr(env.unwrapped, "length", next(lengths)), reset(seed=seed))[1]
+    monkeypatch.setattr("common.play.make_env", lambda *_: env)
+    assert np.mean(evaluate(lambda obs: np.zeros((1, 2)), env.sizes, args, Path(), 0)) == 50.5
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs libosmesa6")
+def test_a_headless_video_of_mujoco():
+    imageio = pytest.importorskip("imageio.v2")
+    train("ppo_kwng", "run", env_id="Hopper-v4", max_episode_steps=6)
+    status, _, err = finish(launch("ppo_kwng", dict(play="run", capture_video=True, episodes=1), env=HEADLESS))
+    assert status == 0, err
+    with imageio.get_reader("run/videos/play-episode-0.mp4") as video:
+        frames = list(video.iter_data())
+    assert len(frames) == 6 and frames[0].std() > 10 and (frames[0] != frames[-1]).any()
+
+
+def test_training_records_its_evaluations():
+    pytest.importorskip("imageio_ffmpeg"), pytest.importorskip("pygame")
+    train("trpo", "run", env_id="CartPole-v1", capture_video=True, episodes=1, total_timesteps=64, max_episode_steps=5)
+    assert sorted(path.name for path in Path("run/videos").iterdir()) == [
+        "step-32-episode-0.mp4",
+        "step-64-episode-0.mp4",
+    ]
+
+
+def test_without_a_way_to_render_the_cure_is_named(monkeypatch):
+    pytest.importorskip("imageio_ffmpeg")
+    for name in ENVIRON.keys() - HEADLESS.keys() | {"MUJOCO_GL"}:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
+    with pytest.raises(UsageError, match="MUJOCO_GL"):
+        check_rendering(RunArgs(capture_video=True))
+    with pytest.raises(UsageError, match="needs a display"):
+        check_rendering(RunArgs(render=True))

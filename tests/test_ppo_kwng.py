@@ -1,0 +1,190 @@
+import copy
+import math
+
+import pytest
+import torch
+from helpers import final_return, scalars, spy, train
+from torch.distributions import Normal
+from torch.nn.utils import parameters_to_vector
+
+import ppo_kwng as k
+from common.env import Sizes
+from common.features import RandomFeatures
+
+DOUBLE = dict(dtype=torch.float64)
+
+
+def problem(**flags):
+    """An agent, and a batch of 16 from a slightly different policy."""
+    args = k.Args(hidden_size=6, num_minibatches=1, update_epochs=1, **flags)
+    agent, obs = k.Agent(Sizes((3,), 2), args).requires_grad_(False), torch.randn(16, 3)
+    mean, std, values = agent(obs)
+    mean, std, values = mean + 0.2 * torch.randn(16, 2), std * 1.1, values + 0.3 * torch.randn(16)
+    noise, beta = torch.randn(16, args.num_action_samples, 2), torch.zeros(16, 2, args.num_features)
+    batch = k.Batch(obs, mean + std * torch.randn(16, 2), mean, std, values, torch.randn(16), noise, beta)
+    return args, agent, parameters_to_vector(agent.parameters()), batch
+
+
+@pytest.mark.parametrize("shape", ["columns", "identity"])
+def test_woodbury_is_the_dense_solve(shape):
+    b, g = torch.randn(5, 40, **DOUBLE), torch.randn(40, **DOUBLE)
+    delta = torch.diag(b.norm(dim=0) + 1e-8) if shape == "columns" else torch.eye(40, **DOUBLE)
+    direction, solved = k.woodbury(b, g, torch.tensor(0.01, **DOUBLE), shape)
+    assert solved
+    torch.testing.assert_close(direction, torch.linalg.solve(b.T @ b + 0.01 * delta, g), atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("rule", ["mean", "sqrt"])
+def test_c_is_autograds_mixed_second_derivative(rule):
+    z, coordinates = torch.randn(6, 4, **DOUBLE), torch.tensor([2, 0, 3])
+    h = torch.cdist(z[:3], z).square().mean() ** (1 if rule == "mean" else 0.5)
+    mixed = torch.func.jacrev(torch.func.grad(lambda u, x: torch.exp(-(u - x).square().sum() / (2 * h))), argnums=1)
+    expected = torch.stack([torch.stack([mixed(z[a], x)[i] for x in z]) for a, i in enumerate(coordinates)])
+    torch.testing.assert_close(k.kernel_derivatives(z, coordinates, rule), expected)
+
+
+def test_a_gaussians_natural_gradient_is_known():
+    """For z = μ + σ·ξ and θ = (μ, log σ) the Wasserstein information matrix is diag(1, σ²)."""
+    std, noise, g = torch.tensor([0.5, 2.0]), torch.randn(5000, 2), torch.tensor([1.0, -2.0, 0.5, 3.0])
+    c = k.kernel_derivatives(std * noise, torch.randint(2, (100,)), "mean")
+    jacobian = torch.cat([c.mean(1), (c * std * noise).mean(1)], dim=1)
+    args = k.Args(kwng_damping_shape="identity", kwng_float64=True)
+    direction, trusted = k.natural_direction(g, jacobian, c, torch.tensor(1e-5), args)
+    exact = g / torch.cat([torch.ones(2), std**2])
+    assert trusted and (direction - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.parametrize("float64", [False, True])
+def test_the_whole_direction_against_dense_matrices(float64):
+    args, agent, theta, batch = problem(kwng_float64=float64, wasserstein="exact", max_grad_norm=0.3)
+    draws, clip = next(k.draw_minibatches(batch, args)), torch.tensor(0.2)
+    direction, *_ = k.descent_direction(theta, agent, batch, draws, clip, torch.tensor(0.01), args)
+
+    def outputs(weights):
+        return k.objective(weights, agent, batch, draws, clip, args, 0)[0]
+
+    g, dz = (part.double() for part in torch.autograd.functional.jacobian(outputs, theta))
+    c = k.kernel_derivatives(outputs(theta)[1].double(), draws.coordinates, "mean")
+    gram, jacobian = torch.einsum("and,bnd->ab", c, c) / 16, torch.einsum("and,ndp->ap", c, dz) / 16
+    information = jacobian.T @ torch.linalg.solve(gram + 1e-4 * gram.diag().mean() * torch.eye(5), jacobian)
+    expected = torch.linalg.solve(information + 0.01 * torch.diag(information.diag().sqrt() + 1e-8), g)
+    torch.testing.assert_close(direction, (0.3 * expected / expected.norm()).float(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("spoil", [0.0, math.nan])
+def test_a_failed_factorisation_falls_back_to_the_gradient(spoil):
+    g = torch.randn(7)
+    direction, trusted = k.natural_direction(
+        g, torch.randn(3, 7), torch.full((3, 4, 2), spoil), torch.tensor(0.1), k.Args()
+    )
+    assert not trusted and torch.equal(direction, g)
+
+
+@pytest.mark.parametrize(
+    ("start", "reduction", "predicted", "expected"),
+    [
+        (1, 0.1, 1, 1 / 0.85),
+        (1, 0.25, 1, 1),
+        (1, 0.5, 1, 0.85),
+        (1, 1, -1, 1),
+        (1, 1, 0, 1),
+        (1e5, 0, 1, 1e5),
+        (1e-10, 1, 1, 1e-10),
+    ],
+)
+def test_damping_adapts(start, reduction, predicted, expected):
+    damping, _ = k.adapt_damping(*torch.tensor([start, reduction, predicted], **DOUBLE))
+    assert damping.item() == pytest.approx(expected, rel=1e-6, abs=0)
+
+
+def test_a_small_step_has_rho_2():
+    args, agent, theta, batch = problem(optimizer="sgd", learning_rate=1e-3)
+    metrics = k.update(agent, theta, k.make_optimizer(theta, args), torch.tensor(1.0), batch, torch.tensor(9.0), args)
+    assert metrics["kwng/rho"] == pytest.approx(2, abs=0.05) and metrics["kwng/damping"] == pytest.approx(0.85)
+
+
+def test_the_dual_finds_the_entropic_transport_cost():
+    """One state with 4,000 pairs is one shared β. The closed form maximises over the coupling's correlation."""
+    x, y = 0.5 + 0.6 * torch.randn(1, 4000, 1), 0.4 * torch.randn(1, 4000, 1)
+    r = torch.linspace(0, 0.999, 1000)
+    closed_form = (0.25 + 0.36 + 0.16 - 2 * r * 0.24 - 0.5 * torch.log(1 - r**2)).min().item()
+    phi, cost = k.dual_terms(x, y, RandomFeatures(1, 100, 0.5))
+    beta = k.dual_ascent(torch.zeros(1, 2, 100), phi, cost, 1.0, 0.5, 400)
+    assert closed_form == pytest.approx(0.665, abs=1e-3)
+    assert k.dual_wasserstein(beta, phi, cost, 1.0) + 1 == pytest.approx(closed_form, abs=0.06)
+    assert k.exact_wasserstein(*torch.tensor([0.5, 0.6, 0.0, 0.4]).view(4, 1, 1)) == pytest.approx(0.29)
+
+
+def test_an_ascent_step_is_autograds():
+    phi, cost = k.dual_terms(torch.randn(3, 5, 2), torch.randn(3, 5, 2), RandomFeatures(2, 8, 1.0))
+    beta = torch.randn(3, 2, 8)
+    gradient = torch.func.grad(k.dual_wasserstein)(beta, phi, cost, 0.7)
+    torch.testing.assert_close(k.dual_ascent(beta, phi, cost, 0.7, 0.1, 1), beta + 0.1 * 3 * gradient)
+
+
+def test_only_independent_noise_pulls_sigma_down_at_the_old_policy():
+    std, noise, features = torch.ones(500, 1, requires_grad=True), torch.randn(2, 500, 10, 1), RandomFeatures(1, 8, 1.0)
+    pulls = []
+    for new_noise in noise:
+        phi, cost = k.dual_terms(k.reparameterize(torch.zeros(500, 1), std, new_noise), noise[0], features)
+        pulls.append(torch.autograd.grad(k.dual_wasserstein(torch.zeros(500, 2, 8), phi, cost, 1.0), std)[0].sum())
+    assert pulls[0] == 0 and pulls[1] > 0.1
+
+
+def test_beta_belongs_to_the_sample():
+    """With the policy still, two shuffled epochs of T steps are 2T steps on each sample's own β."""
+    args, agent, theta, batch = problem(kwng=False)
+    args.update_epochs, args.num_minibatches = 2, 4
+    x = k.reparameterize(*agent(batch.obs)[:2], batch.old_noise)
+    terms = k.dual_terms(x, k.reparameterize(batch.old_mean, batch.old_std, batch.old_noise), agent.features)
+    expected = k.dual_ascent(batch.beta, *terms, args.dual_smoothing, args.dual_learning_rate, 2 * args.dual_steps)
+    k.update(agent, theta, torch.optim.SGD([theta], 0.0), torch.tensor(1.0), batch, torch.tensor(0.2), args)
+    torch.testing.assert_close(batch.beta, expected)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "momentum", "sgd"])
+def test_with_both_ideas_off_it_is_plain_ppo(optimizer):
+    args, agent, theta, batch = problem(
+        kwng=False, wasserstein="off", optimizer=optimizer, clip_vloss=True, ent_coef=0.1
+    )
+    args.update_epochs, args.learning_rate, plain = 3, 0.01, copy.deepcopy(agent).requires_grad_()
+    stepper = torch.optim.SGD(plain.parameters(), 0.01, momentum=0.9 * (optimizer == "momentum"))
+    stepper = torch.optim.Adam(plain.parameters(), 0.01, eps=1e-5) if optimizer == "adam" else stepper
+    a, returns = (
+        (batch.advantages - batch.advantages.mean()) / batch.advantages.std(),
+        batch.advantages + batch.old_values,
+    )
+    for _ in range(3):
+        mean, std, values = plain(batch.obs)
+        new, old = Normal(mean, std), Normal(batch.old_mean, batch.old_std)
+        ratio = (new.log_prob(batch.actions) - old.log_prob(batch.actions)).sum(1).exp()
+        clipped = batch.old_values + (values - batch.old_values).clamp(-0.2, 0.2)
+        loss = torch.max(-a * ratio, -a * ratio.clamp(0.8, 1.2)) - 0.1 * new.entropy().sum(1)
+        loss = loss + args.vf_coef * 0.5 * torch.max((values - returns) ** 2, (clipped - returns) ** 2)
+        stepper.zero_grad()
+        loss.mean().backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), args.max_grad_norm)
+        stepper.step()
+    k.update(agent, theta, k.make_optimizer(theta, args), torch.tensor(1.0), batch, torch.tensor(0.2), args)
+    torch.testing.assert_close(parameters_to_vector(agent.parameters()), parameters_to_vector(plain.parameters()))
+
+
+def test_schedules():
+    base = dict(learning_rate=1.0, num_envs=1, num_steps=10, total_timesteps=100, clip_coef=0.2)
+    assert k.schedule(30, k.Args(**base, anneal_clip=True)) == pytest.approx((0.7, 0.14))
+    stepped = k.Args(**base, anneal_lr=False, lr_decay_every=2, lr_decay_factor=2)
+    assert [k.schedule(step, stepped)[0] for step in range(0, 60, 10)] == [1, 1, 0.5, 0.5, 0.25, 0.25]
+
+
+def test_a_changed_embedding_needs_no_other_edit(monkeypatch):
+    monkeypatch.setattr(k, "embed", lambda actions, values: actions.mean(1))
+    calls = spy(monkeypatch, k, "kernel_derivatives")
+    assert max(value for _, value in scalars(train("ppo_kwng", "run"))["kwng/fallback_share"]) == 0
+    assert calls[0][1].shape == (3, 8, 2)
+
+
+@pytest.mark.parametrize("flags", [{}, dict(wasserstein="exact", kwng_bandwidth="sqrt", kwng_float64=True)], ids=str)
+def test_it_learns(flags):
+    flags = flags | dict(total_timesteps=4096, hidden_size=32, num_envs=8, num_steps=16, update_epochs=4, learning_rate=0.01, gamma=0.5)
+    env = {"distractors": 3}  # the natural gradient needs more kinds of state than it has basis points
+    assert final_return(train("ppo_kwng", "run", env, env_id="toy_envs:Aim-v0", eval_every=0, **flags)) > 3.2

@@ -1,0 +1,136 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from helpers import final_return, saved, scalars, spy, table, train
+
+import td3_uncertainty as td3
+from common.env import Sizes
+
+NAME, SIZES = "td3_uncertainty", Sizes((3,), 2, low=(-1, 10), high=(1, 20))
+
+
+def networks(**flags):
+    args = td3.Args(**{"hidden_size": 16} | flags)
+    agent = td3.Agent(SIZES, args)
+    posterior = td3.Posterior(agent, args)
+    posterior.redraw_masks()
+    return args, agent, posterior
+
+
+def test_batched_samples_are_a_loop_over_masks():
+    _, agent, posterior = networks(dropout_rate=0.25)
+    obs, pairs = torch.randn(4, 3), torch.randn(4, 5)
+    inputs = dict(actor=obs, q1=pairs, q2=pairs, rnd_actor=obs, rnd_critic=pairs)
+    nets = [agent.actor, *agent.critics, agent.rnd.actor_predictor, agent.rnd.critic_predictor]
+    samples = posterior(**inputs)
+    for k in range(10):
+        masks = iter(posterior.masks[k, 0].split(posterior.widths))  # no two layers share a mask
+        for (name, x), net in zip(inputs.items(), nets, strict=True):
+            thinned = copy.deepcopy(net)
+            for layer in thinned[0:5:2]:
+                layer.weight.data *= next(masks)
+            torch.testing.assert_close(samples[name][k], thinned(x))
+    assert posterior.masks.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert posterior.masks.mean() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("count", [2, 10])  # with 2 samples in 3 dimensions, S is singular
+def test_the_explorations_covariance(count):
+    samples = torch.randn(count, 3) @ torch.randn(3, 3)
+    noise = td3.covariance_noise(samples[:, None].expand(-1, 200_000, -1), 0.5, 0.3)
+    np.testing.assert_allclose(np.cov(noise.T), 0.5 * np.cov(samples.T) + 0.09 * np.eye(3), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_the_logged_uncertainty_is_the_diagonal_of_s(rate):
+    args, agent, posterior = networks(dropout_rate=rate)
+    obs = torch.randn(1, 3)
+    _, measures = td3.explore(agent, posterior, obs, args)
+    np.testing.assert_allclose(measures["unc"][0], np.cov(posterior(actor=obs)["actor"][:, 0].T).diagonal(), atol=1e-7)
+    assert (measures["unc"] > 1e-12).all() == (rate > 0)
+
+
+def test_sample_exploration_plays_a_posterior_sample():
+    args, agent, posterior = networks(exploration="sample", dropout_rate=0.5)
+    obs = torch.randn(1, 3).expand(200, -1)
+    actions, _ = td3.explore(agent, posterior, obs, args)
+    assert (actions == posterior(actor=obs)["actor"]).all(-1).any(0).all() and len(actions.unique(dim=0)) >= 10
+
+
+def test_the_target_worked_out():
+    class Target:
+        actor = staticmethod(lambda obs: 0.9 * obs)
+        critics = (lambda x: x[:, :1] + 10 * x[:, 1:], lambda x: 6 + 0 * x[:, :1])
+
+    rewards, next_obs, terminated, noise = torch.tensor([[1.0, 2, 3, 4], [1, 0, 1, -1], [0, 0, 1, 0], [1, 9, 0, -1]])[
+        ..., None
+    ]
+    batch = td3.Batch(None, None, rewards, next_obs, terminated)
+    # The smoothed actions are 1 (clipped to the bound), 0.5 (clipped noise), 0.9 and −1 (clipped to the bound).
+    expected = [1 + 0.5 * 6, 2 + 0.5 * 5, 3, 4 + 0.5 * -11]
+    assert td3.td_target(Target, batch, rewards, noise, td3.Args(gamma=0.5)).flatten().tolist() == pytest.approx(
+        expected
+    )
+
+
+def test_the_bonus_raises_the_target_by_its_weight(monkeypatch):
+    args, agent, _ = networks(rnd_bonus=0.7, reward_scale=2)
+    calls = spy(monkeypatch, td3, "td_target")
+    batch = td3.Batch(torch.randn(9, 3), torch.randn(9, 2), torch.ones(9, 1), torch.randn(9, 3), torch.zeros(9, 1))
+    td3.critic_loss(agent, copy.deepcopy(agent).requires_grad_(False), batch, torch.randn(9, 2), args)
+    rewards = calls[0][0][2]
+    assert rewards.mean() == pytest.approx(2.7) and rewards.std() > 0 and not rewards.requires_grad
+
+
+def test_the_actor_and_the_targets_move_every_second_update(monkeypatch):
+    critic_steps, moves = spy(monkeypatch, td3, "td_target"), spy(monkeypatch, td3, "actor_loss")
+    train(NAME, "run")
+    assert (len(critic_steps), len(moves)) == (20, 10)
+
+
+def test_masks_and_snapshots_keep_their_schedules(monkeypatch):
+    masks, snapshots = spy(monkeypatch, td3.Posterior, "redraw_masks"), spy(monkeypatch, td3.Posterior, "take_snapshot")
+    state = saved(train(NAME, "run", mask_refresh=40, snapshot_every=48, snapshot_source="target"))["state"]
+    assert (len(masks), len(snapshots)) == (3, 3)  # when warm-up ends, then at 40 and 80, and at 48 and 96
+    assert torch.equal(state["posterior"]["snapshot.actor.0.weight"], state["target"]["actor.0.weight"])
+    key = "rnd.actor_predictor.0.weight"
+    assert torch.equal(state["posterior"][f"snapshot.{key}"], state["agent"][key])
+
+
+def test_the_logs_have_their_columns():
+    log = table(train(NAME, "run", tracked_observations=2, steps_per_epoch=40) / "experiences_log.txt")
+    assert " ".join(log) == (
+        "Epoch Step o_0 o_1 o_2 a_0 a_1 r o2_0 o2_1 o2_2 unc_0 unc_1 q1_pred q2_pred q1_post_0 q2_post_0 q1_post_1 "
+        "q2_post_1 q1_post_2 q2_post_2 rnd_e_act rnd_e_cri d Time truncated env"
+    )
+    assert log["Step"].tolist() == list(range(96)) and (log["Epoch"] == log["Step"] // 40).all()
+    assert (
+        np.isnan(log["unc_0"][:16]).all() and log["unc_0"][16:24].max() > 0 and np.isfinite(log["q2_post_2"][16:]).all()
+    )
+    assert " ".join(table("run/dropout_sample_observation.txt")) == "Observation o_0 o_1 o_2"
+    assert table("run/dropout_sample_observation.txt")["Observation"].tolist() == [0, 1]
+    tracked = table("run/dropout_uncertainty.txt")
+    each = "Obs{0}_unc_0 Obs{0}_unc_1 Obs{0}_rnd_t_0 Obs{0}_rnd_p_0 Obs{0}_rnd_t_1 Obs{0}_rnd_p_1 Obs{0}_rnd_error"
+    assert " ".join(tracked) == f"Epoch Step {each.format(0)} {each.format(1)}"
+    misses = [tracked[f"Obs1_rnd_t_{i}"] - tracked[f"Obs1_rnd_p_{i}"] for i in range(2)]
+    np.testing.assert_allclose(tracked["Obs1_rnd_error"], np.hypot(*misses), rtol=1e-4)
+
+
+def test_plain_td3_measures_nothing():
+    folder = train(NAME, "run", uncertainty=False)
+    assert not any("rnd" in tag or "uncertainty" in tag for tag in scalars(folder)) and not list(
+        folder.glob("dropout*")
+    )
+    assert np.isnan(table(folder / "experiences_log.txt")["unc_0"]).all()
+
+
+def test_it_learns_and_rnd_knows_where_it_has_been():
+    flags = dict(total_timesteps=800, learning_starts=200, hidden_size=32, batch_size=64, buffer_size=999, gamma=0.5)
+    flags |= dict(updates_per_step=0.5, learning_rate=5e-3, rnd_hidden_size=16, eval_every=0, checkpoint_every=0)
+    folder = train(NAME, "run", env_id="toy_envs:Aim-v0", **flags)
+    assert final_return(folder) > 3.4
+    obs = torch.tensor([[-1.0], [1], [-9], [9]])
+    for miss in td3.load_agent(folder).rnd(obs, torch.cat([obs, obs / 2], dim=1)):
+        assert miss[:2].abs().mean() < 0.2 * miss[2:].abs().mean()
