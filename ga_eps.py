@@ -2,7 +2,7 @@
 
 Each generation breeds λ children from μ parents, by simulated binary crossover and Gaussian mutation, plays them, and
 keeps the best μ of parents and children. The leaders are played again, so that one lucky episode does not rule for
-ever. The population is one tensor, and one batched pass acts for every living episode. A child is just (two parents, a
+ever. The population is one tensor, and one batched pass acts for every living episode. A child is just (two parents, σ, a
 seed), so Ray workers can rebuild it, and the result does not depend on how many there are.
 
 Deb and Agrawal, Simulated Binary Crossover for Continuous Search Space (1995); related: Such et al., Deep
@@ -65,7 +65,9 @@ class Args(RunArgs):
     crossover_eta: NonNegative = 20.0
     """η: the larger, the nearer a child's gene is to a parent's"""
     mutation_std: NonNegative = 0.1
-    """σ, the spread of the noise that is added to every gene"""
+    """σ, the spread of the noise that is added to every gene, at the start"""
+    mutation_decay: Fraction = 0.8
+    """the share of σ that is gone by the end of the budget; it falls linearly"""
 
     # Fitness
     fitness: Literal["return", "accumulated"] = "return"
@@ -196,6 +198,7 @@ class Task(NamedTuple):
     second: int | None
     genome_seed: int
     episode_seed: int
+    mutation_std: float = 0.0
 
 
 class Outcome(NamedTuple):
@@ -203,7 +206,7 @@ class Outcome(NamedTuple):
     length: int
     fitness: dict[str, float]  # by each rule
     novelty: float  # the policy's entropy, summed over the episode
-    obs_moments: tuple[np.ndarray, np.ndarray] | None  # the mean and variance of what it saw
+    obs_moments: tuple[Any, Any] | None  # the mean and variance of what it saw
 
 
 # ---- Breeding and selection
@@ -230,16 +233,16 @@ def breed(parents: Tensor, task: Task, args: Args) -> Tensor:
     else:
         beta = spread_factor(generator.random(1), args.crossover_eta) if args.crossover == "genome" else np.ones(1)
     child = cross(parents[task.first], parents[task.second], on_device(beta))
-    return child + args.mutation_std * on_device(generator.standard_normal(genes))
+    return child + task.mutation_std * on_device(generator.standard_normal(genes))
 
 
-def plan(generation: int, args: Args) -> list[Task]:
+def plan(generation: int, step: int, args: Args) -> list[Task]:
     """The episodes of a generation: the children's, then the leaders'."""
-    tasks = []
+    tasks, std = [], args.mutation_std * (1 - args.mutation_decay * step / args.total_timesteps)
     for child in range(args.num_children):
         seed = derive_seed(args.seed, generation, child)
         first, second = np.random.default_rng([seed, 1]).choice(args.num_parents, 2, replace=False).tolist()
-        tasks += [Task(first, second, seed, derive_seed(seed, n)) for n in range(args.child_episodes)]
+        tasks += [Task(first, second, seed, derive_seed(seed, n), std) for n in range(args.child_episodes)]
     for leader in range(args.num_leaders):
         seed = derive_seed(args.seed, generation, args.num_children + leader)
         tasks += [Task(leader, None, seed, derive_seed(seed, n)) for n in range(args.leader_episodes)]
@@ -404,7 +407,7 @@ def check(args: Args, sizes: Sizes) -> None:
         raise UsageError(f"--num-parents {args.num_parents} is too few to breed: a child needs two")
     if args.num_leaders > args.num_parents:
         raise UsageError(f"--num-leaders {args.num_leaders} is more than --num-parents {args.num_parents}: lower it")
-    if args.total_timesteps < len(plan(0, args)):
+    if args.total_timesteps < len(plan(0, 0, args)):
         raise UsageError(f"--total-timesteps {args.total_timesteps} is less than one generation's episodes: raise it")
 
 
@@ -417,7 +420,7 @@ def train(args: Args) -> Path:
         run.keep(sizes, agent=agent)
 
         while not run.finished:
-            tasks, epsilon = plan(agent.generation, args), epsilon_at(run.step, sizes, args)
+            tasks, epsilon = plan(agent.generation, run.step, args), epsilon_at(run.step, sizes, args)
             outcomes = play_tasks(agent, tasks, epsilon, run.step)
             ends = run.step + np.cumsum([outcome.length for outcome in outcomes])  # as if played one after another
             episodes = [Episode(int(ends[n]), n, outcome.total, outcome.length) for n, outcome in enumerate(outcomes)]

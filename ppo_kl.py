@@ -298,7 +298,7 @@ def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args)
 
 def adapt_beta(beta: Tensor, kl: Tensor, target: float) -> Tensor:
     """β·1.5 if KL > 2·target, and β/2 if KL < target/2. The bounds let it return from either end in a few rollouts."""
-    return (beta * torch.where(kl > 2 * target, 1.5, torch.where(kl < target / 2, 0.5, 1.0))).clamp(1e-4, 1e2)
+    return torch.where(kl > 2 * target, 1.5 * beta, torch.where(kl < target / 2, beta / 2, beta)).clamp(1e-4, 1e2)
 
 
 # ---- Training

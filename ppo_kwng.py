@@ -311,7 +311,7 @@ def kernel_derivatives(z: Tensor, coordinates: Tensor, bandwidth: str) -> Tensor
 
 
 def whiten(derivatives: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
-    """B = chol(K)⁻¹·J with K = mean_n C[:, n]·C[:, n]ᵀ, and whether that worked. BᵀB estimates the information matrix."""
+    """B = chol(K)⁻¹·J with K = mean_n C[:, n]·C[:, n]ᵀ, and whether that worked. BᵀB ≈ the information matrix."""
     gram = derivatives.flatten(1) @ derivatives.flatten(1).T / derivatives.shape[1]
     identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
     factor, info = torch.linalg.cholesky_ex(gram + 1e-4 * gram.diagonal().mean() * identity)
@@ -341,10 +341,10 @@ def natural_direction(
 
 
 def adapt_damping(damping: Tensor, reduction: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
-    """Levenberg–Marquardt on ρ = 2·(loss before − loss after)/(−g·Δθ): the new ε, and ρ (NaN if the step was uphill)."""
+    """Levenberg–Marquardt on ρ = 2·(loss before − loss after)/(−g·Δθ): the new ε, and ρ (NaN if uphill)."""
     rho = torch.where(predicted > 0, 2 * reduction / predicted, torch.nan)
-    factor = torch.where(rho < 0.25, 1 / 0.85, torch.where(rho > 0.75, 0.85, 1.0))
-    return (factor * damping).clamp(1e-10, 1e5), rho
+    damping = torch.where(rho < 0.25, damping / 0.85, torch.where(rho > 0.75, 0.85 * damping, damping))
+    return damping.clamp(1e-10, 1e5), rho
 
 
 # ---- One gradient step
@@ -375,7 +375,7 @@ def descent_direction(
     theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, damping: Tensor, args: Args
 ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
     """The direction for the optimizer, the loss's gradient g, the minibatch's new β, and the metrics."""
-    (loss, z), backward, (beta, metrics) = torch.func.vjp(
+    (loss, z), backward, (beta, metrics) = torch.func.vjp(  # type: ignore[misc]
         lambda weights: objective(weights, agent, batch, draws, clip, args, args.dual_steps), theta, has_aux=True
     )
     (gradient,) = backward((torch.ones_like(loss), torch.zeros_like(z)))

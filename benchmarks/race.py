@@ -1,4 +1,4 @@
-"""Seconds to reach a training return of 1,500 on Hopper-v4: our on-policy scripts and SB3's PPO, each with its defaults.
+"""Seconds to reach a training return of 1,500 on Hopper-v4: our on-policy scripts and SB3's PPO, with their defaults.
 
     python benchmarks/race.py                      # everything; run it on an idle machine
     python benchmarks/race.py --racers trpo.py     # one racer; the other rows are kept

@@ -63,7 +63,7 @@ def save_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 
 def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
-    """The checkpoint in a run folder or file. Its tensors are mapped from the file, so a large buffer is not doubled."""
+    """The checkpoint in a run folder or file. Its tensors are mapped, so that a large buffer is not doubled."""
     path = Path(path) if Path(path).is_file() else Path(path, "checkpoint.pt")
     if not path.is_file():
         raise UsageError(f"there is no checkpoint at {path}: give the folder of a run that has saved one")

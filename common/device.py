@@ -13,7 +13,8 @@ import torch
 from common.errors import UsageError, say
 from common.flags import RunArgs
 
-_Params, _Result = ParamSpec("_Params"), TypeVar("_Result")
+_Params = ParamSpec("_Params")
+_Result = TypeVar("_Result")
 
 
 def pick_device(args: RunArgs) -> torch.device:
@@ -82,8 +83,8 @@ def get_random_state(device: torch.device) -> dict[str, Any]:
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     random.setstate(state["python"])
-    name, key, *rest = state["numpy"]
-    np.random.set_state((name, np.asarray(key), *rest))
+    name, key, position, has_spare, spare = state["numpy"]
+    np.random.set_state((name, np.asarray(key), position, has_spare, spare))
     torch.set_rng_state(state["cpu"].clone())
     if device.type != "cpu" and device.type in state:
         getattr(torch, device.type).set_rng_state(state[device.type].clone(), device)

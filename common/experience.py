@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -22,9 +23,8 @@ _SCALARS = ("r", "d")
 
 
 def announce_log(columns: int, steps: int) -> None:
-    say(
-        f"experiences_log.txt will grow to about {(12 * columns + 25) * steps / 1e6:,.0f} MB; --no-log-experiences drops it."
-    )
+    megabytes = math.ceil((11 * columns + 25) * steps / 1e6)
+    say(f"experiences_log.txt will grow to about {megabytes:,} MB; --no-log-experiences drops it.")
 
 
 def read_experiences(

@@ -125,7 +125,9 @@ def parse(args_class: type[_Args], description: str | None = None, argv: list[st
 def restore(args_class: type[_Args], flags: dict[str, Any]) -> _Args:
     """Saved flags as an `Args`. One that is new since the save takes its default."""
     fields = [field for field in dataclasses.fields(args_class) if field.name in flags]
-    values = {f.name: tuple(flags[f.name]) if isinstance(f.default, tuple) else flags[f.name] for f in fields}
+    values: dict[str, Any] = {
+        f.name: tuple(flags[f.name]) if type(f.default) is tuple else flags[f.name] for f in fields
+    }
     return args_class(**{name: value for name, value in values.items() if name not in _NEVER_SAVED})
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch._lazy
@@ -62,10 +63,30 @@ def test_on_meta_where_a_sync_or_a_stray_cpu_tensor_raises(name, function, monke
     assert results and all(result.is_meta for result in results)
 
 
-@pytest.fixture(scope="module")
-def lazy():
+@pytest.fixture
+def lazy(monkeypatch):
     with contextlib.suppress(RuntimeError):  # it can be set up only once
         torch._lazy.ts_backend.init()
+
+    def split(tensor, sizes, dim=0):
+        ends = (
+            np.cumsum(sizes).tolist()[:-1] if isinstance(sizes, list) else list(range(sizes, tensor.shape[dim], sizes))
+        )
+        return tensor.tensor_split(ends, dim)
+
+    def in_float32(operation):
+        def call(tensor, other):
+            wrap = tensor.device.type == "lazy" and isinstance(other, float)
+            return operation(tensor, torch.tensor(other).to("lazy") if wrap else other)
+
+        return call
+
+    # Two faults of this back end: a Python float can turn a product into float64, and splits come back on the CPU.
+    for name in ("__mul__", "__rmul__", "__truediv__"):
+        monkeypatch.setattr(torch.Tensor, name, in_float32(getattr(torch.Tensor, name)))
+    monkeypatch.setattr(torch.Tensor, "split", split)
+    monkeypatch.setattr(torch.Tensor, "chunk", lambda tensor, count, dim=0: tensor.tensor_split(count, dim))
+    monkeypatch.setattr(torch.Tensor, "unbind", lambda t, dim=0: [t.select(dim, i) for i in range(t.shape[dim])])
 
 
 @each_script

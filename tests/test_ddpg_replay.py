@@ -83,7 +83,8 @@ def test_progress_is_zero_when_frozen_and_known_under_drift():
 def test_the_logs_have_their_columns():
     log = table(train(NAME, "run") / "experiences_log.txt")
     assert " ".join(log) == (
-        "Epoch Step o_0 o_1 o_2 a_0 a_1 a_mu_0 a_mu_1 a_alpha_0 a_alpha_1 a_beta_0 r o2_0 o2_1 o2_2 d Time truncated env"
+        "Epoch Step o_0 o_1 o_2 a_0 a_1 a_mu_0 a_mu_1 a_alpha_0 a_alpha_1 a_beta_0 "
+        "r o2_0 o2_1 o2_2 d Time truncated env"
     )
     assert np.isnan(log["a_mu_0"][:16]).all() and np.isfinite(log["a_mu_0"][16:]).all()
     for name in ("actor", "critic"):

@@ -45,13 +45,12 @@ def test_twins_average_to_their_parents_mean():
 
 def test_each_kind_of_crossover_and_the_mutation():
     parents, task = torch.stack([torch.zeros(20_000), torch.ones(20_000)]), ga.Task(0, 1, 7, 0)
-    gene, genome, none = (
-        ga.breed(parents, task, ga.Args(crossover=c, mutation_std=0)) for c in ("gene", "genome", "none")
-    )
+    gene, genome, none = (ga.breed(parents, task, ga.Args(crossover=c)) for c in ("gene", "genome", "none"))
     assert (gene > 0.5).float().mean() == pytest.approx(0.5, abs=0.02) and (gene - gene.round()).abs().mean() < 0.05
     assert len(genome.unique()) == 1 and 0 < genome[0].abs() < 0.2 and not none.any()
-    assert ga.breed(parents, task, ga.Args(crossover="none", mutation_std=0.3)).std() == pytest.approx(0.3, rel=0.02)
-    assert all(task.first != task.second for task in ga.plan(0, ga.Args(num_parents=2, num_leaders=1)))
+    halfway = ga.plan(0, 50, ga.Args(num_parents=2, mutation_std=0.4, mutation_decay=0.5, total_timesteps=100))[0]
+    assert ga.breed(parents, halfway, ga.Args(crossover="none")).std() == pytest.approx(0.3, rel=0.02)
+    assert all(task.first != task.second for task in ga.plan(0, 0, ga.Args(num_parents=2, num_leaders=1)))
 
 
 def test_selection_keeps_the_champion_and_gives_ties_to_children():
@@ -65,7 +64,7 @@ def test_one_lucky_episode_does_not_make_a_champion():
     agent = ga.Agent(Sizes((2,), 2, True), args)
     agent.fitness, agent.plays, veteran = np.array([8.0, 20, 1]), np.array([9, 1, 1]), agent.genomes[0]
     outcomes = [ga.Outcome(score, 1, {"return": score}, 0, None) for score in (0.0, 8.0, 2.0)]
-    ga.next_generation(agent, ga.plan(0, args), outcomes, args)
+    ga.next_generation(agent, ga.plan(0, 0, args), outcomes, args)
     assert agent.fitness.tolist() == [8, 11, 1] and agent.plays.tolist() == [10, 2, 1]
     assert torch.equal(agent.genomes[0], veteran)
 
@@ -117,7 +116,7 @@ def test_short_and_long_episodes_count_equally_and_the_statistics_see_every_step
     args = ga.Args(num_parents=2, num_children=1, child_episodes=2, num_leaders=1, leader_episodes=1)
     agent, seen = ga.Agent(Sizes((2,), 2, True), args), np.random.default_rng(0).normal(5, 3, (108, 2))
     outcomes = [ga.score(np.ones(len(part)), list(part), 0, args) for part in np.split(seen, [1, 101])]
-    ga.next_generation(agent, ga.plan(0, args), outcomes, args)
+    ga.next_generation(agent, ga.plan(0, 0, args), outcomes, args)
     assert agent.fitness.tolist() == [7, 50.5]
     np.testing.assert_allclose([agent.obs_stats.mean, agent.obs_stats.var], [seen.mean(0), seen.var(0)])
 
@@ -217,4 +216,4 @@ def test_two_workers_on_a_cluster_from_a_copy_that_they_lack(cluster, kill, tmp_
 
 
 def test_a_child_travels_as_a_few_numbers():
-    assert len(pickle.dumps(ga.plan(0, ga.Args(num_children=1000, policy="mlp", hidden_size=512)))) < 40 * 1000
+    assert len(pickle.dumps(ga.plan(0, 0, ga.Args(num_children=1000, policy="mlp", hidden_size=512)))) < 50 * 1000

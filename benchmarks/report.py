@@ -1,0 +1,185 @@
+"""A table and learning curves from any run folders.
+
+    python benchmarks/report.py runs/sweep --out runs/report
+    python benchmarks/report.py runs/mine benchmarks/results/scores.jsonl --tags losses/entropy
+
+It writes table.md, steps.png, seconds.png and runs.jsonl, the compact form of the runs, which it also reads. Runs that
+share environment, script and --exp-name are seeds of one line. With --tags, diagnostics.png has those TensorBoard tags.
+"""
+
+import json
+import shlex
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tyro
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
+from common.checkpoint import load_checkpoint
+from common.errors import UsageError, exit_status, import_extra, say
+from common.flags import flag
+
+Record = dict[str, Any]
+POINTS = 40  # on a curve
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
+
+
+def binned(rows: np.ndarray, last_step: int) -> list[list[float]]:
+    """The mean of `rows`, whose first column is the step, in each of POINTS equal spans that has any."""
+    spans = np.ceil(rows[:, 0] * POINTS / last_step)
+    return [[float(f"{value:.5g}") for value in rows[spans == span].mean(0)] for span in np.unique(spans)]
+
+
+def read_table(path: Path) -> np.ndarray:
+    return np.array([line.split("\t") for line in path.read_text().splitlines()[1:]], float).reshape(-1, 5)
+
+
+def read_run(folder: Path, tags: tuple[str, ...]) -> Record | None:
+    about = json.loads((folder / "args.json").read_text())
+    args, script = about["args"], about["script"] or about["algorithm"]
+    try:
+        saved = load_checkpoint(folder, about["algorithm"])
+        if saved["step"] + saved["stride"] <= args["total_timesteps"]:
+            raise UsageError("it has not finished")
+        episodes, final = read_table(folder / "episodes.tsv"), read_table(folder / "eval.tsv")[-1]
+    except (UsageError, OSError, ValueError, IndexError) as error:
+        say(f"Leaving out {folder}: {error}")
+        return None
+    words = [
+        flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)}={value}"
+        for name, value in args.items()
+        if value is not None and name not in ("resume", "run_dir")
+    ]
+    record = {"env": args["env_id"], "script": script, "variant": args["exp_name"] or "default", "seed": args["seed"]}
+    record |= {"budget": args["total_timesteps"], "steps": saved["step"]}
+    record |= {"seconds": round(saved["seconds"]), "score": round(final[1], 2)}
+    record |= {"training": round(episodes[-100:, 2].mean(), 2) if len(episodes) else None}
+    record |= {"commit": about["commit"], "command": shlex.join(["python", script, *words])}
+    record |= {"curve": binned(episodes[:, [0, 4, 2]], saved["step"]), "tags": {}}  # (step, seconds, return)
+    if tags:
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+        for tag in (tag for tag in tags if tag in events.Tags()["scalars"]):
+            record["tags"][tag] = binned(np.array([(e.step, e.value) for e in events.Scalars(tag)]), saved["step"])
+    return record
+
+
+def read(paths: list[Path], tags: tuple[str, ...] = ()) -> list[Record]:
+    records = []
+    for path in paths:
+        if path.is_file() and path.suffix == ".jsonl":
+            records += [json.loads(line) for line in path.read_text().splitlines()]
+        elif not (found := sorted(path.rglob("args.json"))):
+            raise UsageError(f"there is no run in {path}: give run folders, folders of them, or .jsonl files")
+        else:
+            records += filter(None, (read_run(about.parent, tags) for about in found))
+    if not records:
+        raise UsageError("none of these runs has finished: resume them first")
+    return records
+
+
+def grouped(records: list[Record]) -> dict[str, dict[str, list[Record]]]:
+    """environment -> label -> its runs, by seed. Runs with different budgets are never averaged."""
+    groups: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for run in sorted(records, key=lambda run: (run["env"], run["script"], run["variant"], run["budget"], run["seed"])):
+        label = run["script"] + ("" if run["variant"] == "default" else f", {run['variant']}")
+        if any(other["budget"] != run["budget"] for other in groups[run["env"]].get(label, [])):
+            label += f", {run['budget']:,} steps"
+        groups[run["env"]][label].append(run)
+    return groups
+
+
+def standard_error(values: Any) -> np.ndarray:
+    return np.std(values, axis=0, ddof=1) / np.sqrt(len(values))
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2f}"
+
+
+def table(records: list[Record]) -> str:
+    lines = ["| Environment | Script | Steps | Score ± s.e. | Seed: score | Training return |", "|---" * 6 + "|"]
+    for env, labels in grouped(records).items():
+        for label, runs in labels.items():
+            scores, training = (
+                [run["score"] for run in runs],
+                [r["training"] for r in runs if r["training"] is not None],
+            )
+            score = number(np.mean(scores)) + (f" ± {number(float(standard_error(scores)))}" if runs[1:] else "")
+            seeds = "; ".join(f"{run['seed']}: {number(run['score'])}" for run in runs)
+            last = number(np.mean(training)) if training else ""
+            lines.append(f"| {env} | {label} | {runs[0]['budget']:,} | {score} | {seeds} | {last} |")
+    return "\n".join(lines)
+
+
+def draw(panels: dict[str, dict[str, list[np.ndarray]]], x_label: str, y_label: str, path: Path) -> None:
+    """title -> label -> each seed's (x, y) points. Seeds are thin; their mean is thick, ± one standard error."""
+    columns = 2 if len(panels) == 4 else min(3, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = import_extra("matplotlib.figure", "bench").Figure((4.4 * columns, 3.2 * rows), layout="constrained")
+    labels = list(dict.fromkeys(label for lines in panels.values() for label in lines))
+    legend = {}
+    for place, (title, lines) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, title=title, xlabel=x_label, ylabel=y_label)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "bench").EngFormatter(sep=""))
+        for label, curves in lines.items():
+            colour, curves = COLOURS[labels.index(label) % len(COLOURS)], [curve for curve in curves if len(curve)]
+            if not curves:
+                continue
+            for curve in curves:
+                axes.plot(*curve.T, color=colour, linewidth=0.6, alpha=0.55)
+            x = np.linspace(max(c[0, 0] for c in curves), min(c[-1, 0] for c in curves), 2 * POINTS)
+            ys = np.array([np.interp(x, *curve.T) for curve in curves])
+            (legend[label],) = axes.plot(x, ys.mean(0), color=colour, linewidth=2)
+            if len(curves) > 1:
+                low, high = ys.mean(0) - standard_error(ys), ys.mean(0) + standard_error(ys)
+                axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+        values = np.concatenate([[1.0], *(curve[:, 1] for curves in lines.values() for curve in curves if len(curve))])[
+            1:
+        ]
+        if len(values) and values.min() > 0 and values.max() > 1000 * values.min() and not y_label:
+            axes.set_yscale("log")
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(3, columns + 1), frameon=False)
+    figure.savefig(path, dpi=90)
+
+
+def plot_curves(records: list[Record], axis: str, path: Path) -> None:
+    columns = [("steps", "seconds").index(axis), 2]
+    panels = {
+        env: {label: [np.reshape(run["curve"], (-1, 3))[:, columns] for run in runs] for label, runs in labels.items()}
+        for env, labels in grouped(records).items()
+    }
+    draw(panels, axis, "training return", path)
+
+
+def plot_tags(records: list[Record], tags: tuple[str, ...], path: Path) -> None:
+    lines = {f"{label}, {env}": runs for env, labels in grouped(records).items() for label, runs in labels.items()}
+    if missing := [tag for tag in tags if not any(tag in run["tags"] for run in records)]:
+        raise UsageError(f"no run has the tag {missing[0]}: check --tags against TensorBoard")
+    panels = {
+        tag: {k: [np.array(run["tags"].get(tag, [])) for run in runs] for k, runs in lines.items()} for tag in tags
+    }
+    draw(panels, "steps", "", path)
+
+
+def main(paths: tyro.conf.Positional[list[Path]], out: Path = Path("runs/report"), tags: tuple[str, ...] = ()) -> None:
+    records = read(paths, tags)
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "runs.jsonl").write_text("".join(json.dumps(run, separators=(",", ":")) + "\n" for run in records))
+    (out / "table.md").write_text(table(records) + "\n", encoding="utf-8")
+    print(table(records))
+    for axis in ("steps", "seconds"):
+        plot_curves(records, axis, out / f"{axis}.png")
+    if tags:
+        plot_tags(records, tags, out / "diagnostics.png")
+    print(f"\nThe table, the plots and the data are in {out}")
+
+
+if __name__ == "__main__":
+    with exit_status():
+        tyro.cli(main, description=__doc__)

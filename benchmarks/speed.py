@@ -1,0 +1,251 @@
+"""Steps per second on Hopper-v4: each script beside its Stable-Baselines3 peer, at equal work. Needs an idle machine.
+
+    python benchmarks/speed.py                     # everything
+    python benchmarks/speed.py --groups ppo trpo   # some groups; the other rows are kept
+    python benchmarks/speed.py --cuda --out speed_gpu.json
+
+The members of a group each train in a process of their own. Once warm, they take turns: one runs whole iterations for
+--seconds while the rest wait. A figure is the median of three turns. A peer gets its best thread count.
+"""
+
+import importlib
+import importlib.util
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import tyro
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+ENV_ID = "Hopper-v4"
+
+
+class Row(NamedTuple):
+    name: str
+    script: str
+    flags: str
+    peers: tuple[str, ...]  # names of `run_peer`'s models or of other rows
+
+
+PPO = "--num-envs 16 --num-steps 128 --num-minibatches 32 --update-epochs 10"
+KWNG = f"{PPO} --num-action-samples 10 --num-features 100 --kwng-basis 5"
+TRPO = "--num-envs 16 --num-steps 128 --num-minibatches 16 --update-epochs 10 --cg-iterations 15"
+REPLAY = "--hidden-size 256 --batch-size 256 --learning-starts 100 --threads 2"
+PLAIN_TD3 = f"{REPLAY} --no-uncertainty --no-log-experiences"
+RAY = "--ray-address local --num-workers"
+# A group: the steps of warm-up, and its rows. A new script is one more row.
+GROUPS = {
+    "ppo": (2048, [
+        Row("ppo_kwng.py", "ppo_kwng", f"{KWNG} --dual-steps 3", ("SB3 PPO",)),
+        Row("ppo_kwng.py, T 25", "ppo_kwng", f"{KWNG} --dual-steps 25", ("SB3 PPO",)),
+        Row("ppo_kwng.py, EnvPool", "ppo_kwng", f"{KWNG} --dual-steps 3 --vector envpool", ("SB3 PPO",)),
+        Row("ppo_kl.py", "ppo_kl", f"{PPO} --compile", ("SB3 PPO",)),
+        Row("ppo_kl.py, eager", "ppo_kl", f"{PPO} --no-compile", ("SB3 PPO",)),
+    ]),
+    "trpo": (2048, [Row("trpo.py", "trpo", TRPO, ("sb3-contrib TRPO",))]),
+    "td3": (150, [
+        Row("td3_uncertainty.py", "td3_uncertainty", REPLAY, ("SB3 TD3",)),
+        Row("td3_uncertainty.py, plain", "td3_uncertainty", PLAIN_TD3, ("SB3 TD3",)),
+    ]),
+    "ddpg": (150, [Row("ddpg_replay.py", "ddpg_replay", REPLAY, ("SB3 DDPG",))]),
+    "ga": (10_000, [Row("ga_eps.py", "ga_eps", "--survival-bonus 1", ("sb3-contrib ARS", "no policy"))]),
+    "ray": (10_000, [
+        Row("ga_eps.py, 1 Ray worker", "ga_eps", f"--survival-bonus 1 {RAY} 1", ()),
+        Row("ga_eps.py, 2 Ray workers", "ga_eps", f"--survival-bonus 1 {RAY} 2", ("ga_eps.py, 1 Ray worker",)),
+    ]),
+}  # fmt: skip
+
+
+class Clock:
+    """Inside a member. `tick` ends each iteration: it reports when a turn is over, and waits for the next."""
+
+    def __init__(self, warm_up: int) -> None:
+        self.warm_up, self.seconds, self.started, self.first_step = warm_up, 0.0, 0.0, 0
+
+    def tick(self, step: int) -> None:
+        import torch
+
+        if step < self.warm_up or (elapsed := time.perf_counter() - self.started) < self.seconds:
+            return
+        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        print("REPORT", (step - self.first_step) / elapsed, megabytes, flush=True)
+        if not (order := sys.stdin.readline().split()):
+            sys.exit(0)
+        if threads := int(order[1]):
+            torch.set_num_threads(threads)
+        self.seconds, self.started, self.first_step = float(order[0]), time.perf_counter(), step
+
+
+def run_script(script: str, flags: str, clock: Clock, device: str) -> None:
+    from common.flags import parse
+    from common.run import Run
+
+    module = importlib.import_module(script)
+    Run.save_if_due = lambda self: clock.tick(self.step)  # type: ignore[method-assign]
+    with tempfile.TemporaryDirectory() as folder:
+        fixed = f"--env-id {ENV_ID} --device {device} --eval-every 0 --total-timesteps 1e9 {flags}"
+        module.train(parse(module.Args, argv=[*fixed.split(), "--run-dir", folder]))
+
+
+def run_peer(name: str, clock: Clock, device: str) -> None:
+    import gymnasium as gym
+    import numpy as np
+    from sb3_contrib import ARS, TRPO
+    from stable_baselines3 import DDPG, PPO, TD3
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    if name == "no policy":  # as many environments as a generation has, on actions drawn beforehand
+        envs = [gym.make(ENV_ID, disable_env_checker=True) for _ in range(41)]
+        actions, step = [env.action_space.sample() for env in envs], 0
+        for env in envs:
+            env.reset(seed=0)
+        while True:
+            for env, action in zip(envs, actions, strict=True):
+                if any(env.step(action)[2:4]):
+                    env.reset()
+            clock.tick(step := step + len(envs))
+
+    class Tick(BaseCallback):
+        def _on_rollout_start(self) -> None:
+            clock.tick(self.model.num_timesteps)
+
+        def _on_step(self) -> bool:
+            return True
+
+    noise = NormalActionNoise(np.zeros(3), np.full(3, 0.1))
+    replay = dict(batch_size=256, learning_starts=100, action_noise=noise, policy_kwargs={"net_arch": [256, 256]})
+    algorithm, policy, count, options = {
+        "SB3 PPO": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=64, n_epochs=10)),
+        "sb3-contrib TRPO": (
+            TRPO,
+            "MlpPolicy",
+            16,
+            dict(n_steps=128, batch_size=128, n_critic_updates=10, cg_max_steps=15),
+        ),
+        "SB3 TD3": (TD3, "MlpPolicy", 1, replay),
+        "SB3 DDPG": (DDPG, "MlpPolicy", 1, replay),
+        "sb3-contrib ARS": (ARS, "LinearPolicy", 1, {}),
+    }[name]
+    vector = make_vec_env(lambda: gym.make(ENV_ID), count)
+    algorithm(policy, vector, seed=1, device=device, **options).learn(10**9, callback=Tick())
+
+
+class Member:
+    """A script or a peer, in a process that is warm and waiting for its turn."""
+
+    def __init__(self, group: str, name: str, device: str, cache: str) -> None:
+        started = time.perf_counter()
+        self.process = subprocess.Popen(
+            [sys.executable, "-W", "ignore", __file__, "member", group, name, device],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache},
+        )
+        self.name, self.threads, self.megabytes = name, 0, 0.0
+        self.listen()
+        self.start_up = time.perf_counter() - started
+
+    def listen(self) -> float:
+        for line in self.process.stdout or ():
+            if line.startswith("REPORT"):
+                rate, self.megabytes = map(float, line.split()[1:])
+                return rate
+        raise SystemExit(f"{self.name} stopped with exit status {self.process.wait()}")
+
+    def turn(self, seconds: float, threads: int) -> float:
+        print(seconds, threads, file=self.process.stdin, flush=True)
+        return self.listen()
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def measure(group: str, device: str, seconds: float) -> dict[str, Any]:
+    rows = {row.name: row for row in GROUPS[group][1]}
+    needs = {"EnvPool": "envpool", "Ray": "ray"}
+    for word, extra in needs.items():
+        if not importlib.util.find_spec(extra):
+            print(f"Leaving out the {word} rows, if any: they need the `{extra}` extra.")
+            rows = {name: row for name, row in rows.items() if word not in name}
+    peers = {peer for row in rows.values() for peer in row.peers} - rows.keys()
+    results: dict[str, Any] = {}
+    with ExitStack() as stack:
+        members = []
+        for name in [*rows, *sorted(peers)]:
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            member, cold = Member(group, name, device, cache), None
+            if any(Path(cache).rglob("*.so")) or any(Path(cache).rglob("*.cubin")):  # it compiled: start it once more
+                member.close()
+                member, cold = Member(group, name, device, cache), member
+            stack.callback(member.close)
+            members.append(member)
+            if name in peers:
+                member.threads = max((1, 2), key=lambda threads: member.turn(seconds / 2, threads))
+            results[name] = {"start_up": round(member.start_up, 1), "rates": [], "threads": member.threads or None}
+            results[name] |= (
+                {"cold_start_up": round(cold.start_up, 1), "cold_megabytes": round(cold.megabytes)} if cold else {}
+            )
+            results[name] |= {"flags": rows[name].flags, "peers": rows[name].peers} if name in rows else {}
+        for member in members * 3:
+            results[member.name]["rates"].append(round(member.turn(seconds, member.threads), 1))
+            results[member.name]["megabytes"] = round(member.megabytes)
+    return results
+
+
+def markdown(results: dict[str, Any]) -> str:
+    lines = ["| | Steps/s (range) | Ratio | Start-up, s (cold) | Peak MB (cold) |", "|---|---|---|---|---|"]
+    for name, row in results.items():
+        rate = median(row["rates"])
+        ratios = ", ".join(f"**{rate / median(results[peer]['rates']):.2f}×** {peer}" for peer in row.get("peers", ()))
+        start_up, memory = (
+            f"{row[key]:.0f}" + (f" ({row[f'cold_{key}']:.0f})" if f"cold_{key}" in row else "")
+            for key in ("start_up", "megabytes")
+        )
+        label = f"{name} ({row['threads']} thr.)" if row["threads"] else name
+        spread = f"{min(row['rates']):,.0f}–{max(row['rates']):,.0f}"
+        lines.append(f"| {label} | {rate:,.0f} ({spread}) | {ratios} | {start_up} | {memory} |")
+    return "\n".join(lines)
+
+
+def main(
+    groups: tuple[str, ...] = tuple(GROUPS),
+    seconds: float = 5.0,
+    cuda: bool = False,
+    out: Path = ROOT / "benchmarks/results/speed.json",
+) -> None:
+    if not importlib.util.find_spec("sb3_contrib"):
+        raise SystemExit("the peers come from the `bench` extra: pip install '.[bench]' in the clone")
+    if unknown := set(groups) - GROUPS.keys():
+        raise SystemExit(f"there is no group {unknown.pop()}: choose from {', '.join(GROUPS)}")
+    results = json.loads(out.read_text()) if out.exists() else {}
+    for group in groups:
+        results |= measure(group, "cuda" if cuda else "cpu", seconds)
+        out.write_text(json.dumps(results, indent=1) + "\n")
+    print(markdown(results))
+
+
+def member_main(group: str, name: str, device: str) -> None:
+    warm_up, rows = GROUPS[group]
+    if row := next((row for row in rows if row.name == name), None):
+        run_script(row.script, row.flags, Clock(warm_up), device)
+    else:
+        run_peer(name, Clock(warm_up), device)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["member"]:
+        member_main(*sys.argv[2:])
+    else:
+        tyro.cli(main, description=__doc__)
