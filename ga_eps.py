@@ -2,8 +2,8 @@
 
 Each generation breeds λ children from μ parents, by simulated binary crossover and Gaussian mutation, plays them, and
 keeps the best μ of parents and children. The leaders are played again, so that one lucky episode does not rule for
-ever. The population is one tensor, and one batched pass acts for every living episode. A child is just (two parents, σ, a
-seed), so Ray workers can rebuild it, and the result does not depend on how many there are.
+ever. The population is one tensor, and one batched pass acts for every living episode. A child is just (two parents,
+σ, a seed), so Ray workers can rebuild it, and the result does not depend on how many there are.
 
 Deb and Agrawal, Simulated Binary Crossover for Continuous Search Space (1995); related: Such et al., Deep
 Neuroevolution (arXiv 1712.06567).

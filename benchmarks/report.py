@@ -82,6 +82,10 @@ def read(paths: list[Path], tags: tuple[str, ...] = ()) -> list[Record]:
     return records
 
 
+def write(records: list[Record], path: Path) -> None:
+    path.write_text("".join(json.dumps(run, separators=(",", ":")) + "\n" for run in records))
+
+
 def grouped(records: list[Record]) -> dict[str, dict[str, list[Record]]]:
     """environment -> label -> its runs, by seed. Runs with different budgets are never averaged."""
     groups: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
@@ -170,7 +174,7 @@ def plot_tags(records: list[Record], tags: tuple[str, ...], path: Path) -> None:
 def main(paths: tyro.conf.Positional[list[Path]], out: Path = Path("runs/report"), tags: tuple[str, ...] = ()) -> None:
     records = read(paths, tags)
     out.mkdir(parents=True, exist_ok=True)
-    (out / "runs.jsonl").write_text("".join(json.dumps(run, separators=(",", ":")) + "\n" for run in records))
+    write(records, out / "runs.jsonl")
     (out / "table.md").write_text(table(records) + "\n", encoding="utf-8")
     print(table(records))
     for axis in ("steps", "seconds"):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -59,7 +60,8 @@ def compiled(function: Callable[_Params, _Result], enabled: bool, dynamic: bool 
         say(f"Compiling {function.__name__}, up to a minute the first time. To edit and debug, use --no-compile.")
         try:
             chosen = torch.compile(function, dynamic=dynamic, options={"compile_threads": 1})
-            return chosen(*args, **kwargs)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own code
+                return chosen(*args, **kwargs)
         except Exception as error:  # a fault in the function itself comes back below, with a plain traceback
             say(f"Cannot compile ({str(error).strip().splitlines()[0]}): running eagerly.")
         chosen = function

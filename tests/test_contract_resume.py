@@ -37,6 +37,7 @@ from common.logger import Logger
 from common.run import Run
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
+ROWS = Logger.rows
 
 
 class Crash(BaseException):
@@ -86,6 +87,14 @@ def test_a_signal_saves_and_prints_the_command(name, number, capsys):
     assert f"{name}.py --resume stopped" in capsys.readouterr().err
     assert 23 <= saved("stopped")["step"] <= 32
     assert_same_run(resume(name, "stopped"), train(name, "whole"))
+
+
+@each_script
+def test_a_folder_that_is_moved_under_a_live_run(name):
+    at_step(60, lambda: os.rename("run", "moved"))
+    with pytest.raises(TrainingError, match="cannot write run/checkpoint.pt"):
+        train(name, "run")
+    assert_same_run(resume(name, "moved"), train(name, "whole"))
 
 
 def test_a_second_ctrl_c_stops_at_once():
@@ -193,9 +202,6 @@ def test_a_full_disk_keeps_the_last_checkpoint(name, where, monkeypatch):
         monkeypatch.setattr(Logger, "rows", ROWS)
     assert 32 <= saved("run")["step"] <= 45 and not os.path.exists("run/checkpoint.pt.tmp")
     assert_same_run(resume(name, "run"), train(name, "whole"))
-
-
-ROWS = Logger.rows
 
 
 @pytest.mark.parametrize("name", VECTORISED)

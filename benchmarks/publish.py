@@ -1,0 +1,106 @@
+"""Redraw the docs' plots and refill their tables from benchmarks/results.
+
+    python benchmarks/publish.py                                 # from the committed data
+    python benchmarks/publish.py --add scores runs/scores        # take in finished runs first
+
+A table stands between `<!-- name -->` and `<!-- end -->` in README.md or docs/.
+"""
+
+import json
+import re
+from pathlib import Path
+from statistics import fmean, median
+
+import report
+import speed
+import tyro
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS, PICTURES = ROOT / "benchmarks/results", ROOT / "docs/img"
+# script: its idea, its actions, the environment of its headline score, and the diagnostics that its page plots
+SCRIPTS = {
+    "ppo_kwng": ("PPO with a Wasserstein penalty and natural gradient", "Box", "Hopper-v4",
+                 ("kwng/damping", "kwng/cosine", "wasserstein/exact")),
+    "ppo_kl": ("PPO with clipping and an adaptive KL penalty", "Box, Discrete", "Hopper-v4",
+               ("losses/kl", "kl/beta", "losses/entropy")),
+    "trpo": ("Trust region policy optimization", "Box, Discrete", "Hopper-v4",
+             ("losses/kl", "trpo/backtracks", "trpo/actual_improvement")),
+    "td3_uncertainty": ("TD3 that explores with its dropout uncertainty", "bounded Box", "HalfCheetah-v4",
+                        ("uncertainty/action_std", "uncertainty/q_std", "uncertainty/rnd_actor_error")),
+    "ddpg_replay": ("DDPG that learns its exploration covariance", "bounded Box", "HalfCheetah-v4",
+                    ("covariance/std", "covariance/abs_beta", "actor_progress/L2LP")),
+    "ga_eps": ("An ε-greedy genetic algorithm, also on Ray", "bounded Box, Discrete", "Swimmer-v4",
+               ("fitness/champion", "fitness/std", "population/spread")),
+}  # fmt: skip
+
+
+def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
+    lines = ["| Script | Idea | Actions | Score | Speed |", "|---" * 5 + "|"]
+    for name, (idea, actions, env, _) in SCRIPTS.items():
+        runs, row = report.grouped(scores)[env][f"{name}.py"], speeds[f"{name}.py"]
+        ratio = median(row["rates"]) / median(speeds[row["peers"][0]]["rates"])
+        budget = f"{runs[0]['budget'] / 1e6:g}M steps, {len(runs)} seed{'s' * (len(runs) > 1)}"
+        score = f"{fmean(run['score'] for run in runs):,.0f} on {env} ({budget})"
+        lines.append(
+            f"| [`{name}.py`](docs/{name}.md) | {idea} | {actions} | {score} | {ratio:.1f}× {row['peers'][0]} |"
+        )
+    return "\n".join(lines)
+
+
+def race_table(results: dict[str, list[dict]]) -> str:
+    lines = ["| | Seconds, seed by seed | Steps, seed by seed |", "|---|---|---|"]
+    for racer, runs in results.items():
+        seconds = "; ".join(f"{run['seconds']}" if run["step"] else f"not in {run['seconds']}" for run in runs)
+        steps = "; ".join(f"{run['step']:,}" if run["step"] else "not reached" for run in runs)
+        lines.append(f"| {'SB3 PPO' if racer == 'sb3' else racer} | {seconds} | {steps} |")
+    return "\n".join(lines)
+
+
+def pages() -> dict[Path, str]:
+    """Every page, with its tables as the data has them."""
+    sets = {path.stem: report.read([path]) for path in RESULTS.glob("*.jsonl")}
+    speeds = json.loads((RESULTS / "speed.json").read_text())
+    tables = {name: report.table(records) for name, records in sets.items()}
+    tables |= {name: report.table([r for r in sets["scores"] if r["script"] == f"{name}.py"]) for name in SCRIPTS}
+    tables |= {"speed": speed.markdown(speeds), "overview": overview(sets["scores"], speeds)}
+    if (RESULTS / "race.json").exists():
+        tables["race"] = race_table(json.loads((RESULTS / "race.json").read_text()))
+    block = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+    return {
+        page: block.sub(lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->", page.read_text(encoding="utf-8"))
+        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    }
+
+
+def take_in(name: str, folder: Path) -> None:
+    """A run replaces the committed one of the same environment, script, variant and seed."""
+    path = RESULTS / f"{name}.jsonl"
+    tags = {"charts/std", *(tag for *_, tags in SCRIPTS.values() for tag in tags)}
+    records = (report.read([path]) if path.exists() else []) + report.read([folder], tuple(sorted(tags)))
+    latest = {(run["env"], run["script"], run["variant"], run["seed"]): run for run in records}
+    report.write([latest[key] for key in sorted(latest)], path)
+
+
+def draw() -> None:
+    PICTURES.mkdir(exist_ok=True)
+    for path in RESULTS.glob("ablation_*.jsonl"):
+        report.plot_curves(report.read([path]), "steps", PICTURES / f"{path.stem}.png")
+    scores = report.read([RESULTS / "scores.jsonl"])
+    for axis in ("steps", "seconds"):
+        report.plot_curves(scores, axis, PICTURES / f"scores_{axis}.png")
+    headline = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
+    report.plot_curves(headline, "steps", PICTURES / "curves.png")
+    for name, (_, _, env, tags) in SCRIPTS.items():
+        report.plot_tags(report.grouped(scores)[env][f"{name}.py"], tags, PICTURES / f"{name}.png")
+
+
+def main(add: tuple[str, Path] | None = None) -> None:
+    if add:
+        take_in(*add)
+    draw()
+    for page, text in pages().items():
+        page.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
