@@ -35,7 +35,7 @@ from common.env import PlainEnv, Sizes, derive_seed, make_env, require_finite
 from common.errors import TrainingError, UsageError, exit_status
 from common.flags import Count, Fraction, NonNegative, RunArgs, Whole, parse, resolve, restore
 from common.logger import Episode
-from common.play import evaluate, play_episodes
+from common.play import play_episodes
 from common.run import Run
 from common.stats import RunningStats
 
@@ -77,7 +77,7 @@ class Args(RunArgs):
     child_episodes: Count = 1
     """episodes that each child plays"""
     num_leaders: Count = 3
-    """parents that are played again in every generation"""
+    """parents that are played again in every generation: the champion and its challengers"""
     leader_episodes: Count = 3
     """episodes that each of them plays"""
 
@@ -152,7 +152,6 @@ class Agent(nn.Module):
         super().__init__()
         self.sizes, self.args, self.shapes, self.generation = sizes, args, layer_shapes(sizes, args), 0
         self.obs_stats = RunningStats(() if sizes.image else sizes.obs_shape)
-        self.middle, self.radius = np.add(sizes.high, sizes.low) / 2, np.subtract(sizes.high, sizes.low) / 2
         genes = [torch.randn(args.num_parents, (n + 1) * outputs) / math.sqrt(n + 1) for n, outputs in self.shapes]
         self.register_buffer("genomes", torch.cat(genes, dim=1))
         self.fitness = np.zeros(args.num_parents)  # the mean over each parent's episodes
@@ -182,7 +181,7 @@ class Agent(nn.Module):
                 actions[row] = generator.integers(count) if self.sizes.discrete else generator.uniform(-1, 1, count)
             elif not self.sizes.discrete:
                 actions[row] += generator.normal(0, self.args.action_noise, count)
-        return actions if self.sizes.discrete else self.middle + self.radius * actions
+        return self.sizes.stretch(actions)
 
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
         """Actions for a batch of raw observations."""
@@ -249,13 +248,18 @@ def plan(generation: int, step: int, args: Args) -> list[Task]:
     return tasks
 
 
+def choose_champion(fitness: np.ndarray, plays: np.ndarray, average: float) -> int:
+    """The best mean once each leader is charged with two average episodes, so that a long record outranks luck."""
+    return int(np.argmax((fitness * plays + 2 * average) / (plays + 2)))
+
+
 def select(parents: np.ndarray, children: np.ndarray, champion: int) -> list[int]:
     """The survivors' places in parents + children: the champion, then the fittest. Ties go to children.
 
     So where all returns are equal, the population drifts instead of standing still or collapsing.
     """
-    order = np.argsort(-np.concatenate([children, parents]), kind="stable")
-    places = ((order + len(parents)) % len(order)).tolist()
+    fitness = np.concatenate([parents, children])
+    places = sorted(range(len(fitness)), key=lambda place: (-fitness[place], place < len(parents)))
     return [champion, *(place for place in places if place != champion)][: len(parents)]
 
 
@@ -271,8 +275,7 @@ def next_generation(agent: Agent, tasks: list[Task], outcomes: list[Outcome], ar
     plays[leaders] = plays[leaders].clip(max=20) + args.leader_episodes
     replays = scores[split:].reshape(args.num_leaders, -1).mean(1)
     fitness[leaders] += (replays - fitness[leaders]) * args.leader_episodes / plays[leaders]
-    # The champion must have proved itself: each leader is charged with two episodes of an average child.
-    champion = int(np.argmax(((fitness * plays + 2 * children.mean()) / (plays + 2))[leaders]))
+    champion = choose_champion(fitness[leaders], plays[leaders], children.mean())
 
     survivors = select(np.where(plays > 0, fitness, -np.inf), children, champion)
     recipes = [Task(parent, None, 0, 0) for parent in range(args.num_parents)] + tasks[: split : args.child_episodes]
@@ -405,8 +408,10 @@ def check(args: Args, sizes: Sizes) -> None:
         raise UsageError(f"{args.env_id} has unbounded actions and this script squashes them: use ppo_kl.py or trpo.py")
     if args.num_parents < 2:
         raise UsageError(f"--num-parents {args.num_parents} is too few to breed: a child needs two")
-    if args.num_leaders > args.num_parents:
-        raise UsageError(f"--num-leaders {args.num_leaders} is more than --num-parents {args.num_parents}: lower it")
+    if not 2 <= args.num_leaders <= args.num_parents:
+        raise UsageError(
+            f"--num-leaders must be from 2 (the champion and a challenger) to the {args.num_parents} parents"
+        )
     if args.total_timesteps < len(plan(0, 0, args)):
         raise UsageError(f"--total-timesteps {args.total_timesteps} is less than one generation's episodes: raise it")
 
@@ -428,7 +433,7 @@ def train(args: Args) -> Path:
             next_generation(agent, tasks, outcomes, args)
             run.log(summarize(agent, outcomes) | {"charts/epsilon": epsilon})
             if run.evaluation_due():
-                run.log_evaluation(evaluate(agent.act, agent.sizes, args, run.folder, run.step))
+                run.evaluate(agent.act)
             run.save_if_due()
     return run.folder
 

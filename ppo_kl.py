@@ -29,7 +29,7 @@ from common.env import Sizes
 from common.errors import UsageError, exit_status
 from common.flags import Count, Fraction, NonNegative, Positive, VectorArgs, parse, resolve, restore
 from common.gae import gae
-from common.play import evaluate, play_episodes
+from common.play import play_episodes
 from common.run import Run
 from common.stats import RewardScaler, RunningStats
 from common.vector import Envs
@@ -257,7 +257,8 @@ class Agent(nn.Module):
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
         """Actions for a batch of raw observations."""
         policy = self.actor(self.encoder(self.observe(obs)))
-        return (self.distribution.sample if stochastic else self.distribution.mode)(policy).cpu().numpy()
+        actions = self.distribution.sample(policy) if stochastic else self.distribution.mode(policy)
+        return self.sizes.stretch(actions.cpu().numpy())
 
 
 class Batch(NamedTuple):
@@ -310,7 +311,7 @@ def collect(agent: Agent, envs: Envs, scale_rewards: RewardScaler, args: Args) -
     rollout, steps, seen = [], [], agent.observe(envs.obs)
     for _ in range(args.num_steps):
         action = agent.sample(seen)
-        steps.append(envs.step(action.cpu().numpy()))
+        steps.append(envs.step(agent.sizes.stretch(action.cpu().numpy())))
         # Both by the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
         seen_next, led_to = agent.observe(envs.obs, learn=True), agent.observe(steps[-1].next_obs)
         rollout.append((seen, action, led_to))
@@ -341,7 +342,7 @@ def update(
     beta: Tensor,
     batch: Batch,
     args: Args,
-    ppo_loss: Callable[..., tuple[Tensor, dict[str, Tensor]]] = ppo_loss,
+    ppo_loss: Callable[..., tuple[Tensor, dict[str, Tensor]]] = ppo_loss,  # or compiled
 ) -> dict[str, Tensor]:
     """The epochs of one rollout, and then β's adaptation. They never wait for the host."""
     history, weights = defaultdict(list), list(agent.parameters())
@@ -390,7 +391,7 @@ def train(args: Args) -> Path:
             metrics = update(agent, optimizer, beta, batch, args, fast_loss)
             run.log({**metrics, "charts/learning_rate": learning_rate})
             if run.evaluation_due():
-                run.log_evaluation(evaluate(agent.act, agent.sizes, args, run.folder, run.step))
+                run.evaluate(agent.act)
             run.save_if_due()
     return run.folder
 

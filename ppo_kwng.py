@@ -33,7 +33,7 @@ from common.errors import UsageError, exit_status
 from common.features import RandomFeatures
 from common.flags import Count, Fraction, NonNegative, Positive, VectorArgs, Whole, parse, resolve, restore
 from common.gae import gae
-from common.play import evaluate, play_episodes
+from common.play import play_episodes
 from common.run import Run
 from common.stats import RewardScaler, RunningStats
 from common.vector import Envs
@@ -198,7 +198,7 @@ class Agent(nn.Module):
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
         """Actions for a batch of raw observations."""
         seen = self.observe(obs)
-        return (self.sample(seen) if stochastic else self.actor(seen)).cpu().numpy()
+        return self.sizes.stretch((self.sample(seen) if stochastic else self.actor(seen)).cpu().numpy())
 
 
 class Batch(NamedTuple):
@@ -276,7 +276,11 @@ def transport_density(potentials: Tensor, cost: Tensor, smoothing: float) -> Ten
 
 
 def dual_wasserstein(beta: Tensor, phi: Tensor, cost: Tensor, smoothing: float) -> Tensor:
-    """W = mean[f + g − γ_W·exp((f + g − c)/γ_W)], with the test functions f = β₁·φ(x) and g = β₂·φ(y)."""
+    """W = mean[f + g − γ_W·exp((f + g − c)/γ_W)], with the test functions f = β₁·φ(x) and g = β₂·φ(y).
+
+    Its maximum over β is a transport cost minus γ_W, so W sits near −γ_W. For independent x and y that is the entropic
+    cost. For x and y that share their noise it is mean c, which for diagonal Gaussians is the exact squared distance.
+    """
     potentials = (phi * beta[:, None]).sum((2, 3))
     return (potentials - smoothing * transport_density(potentials, cost, smoothing)).mean()
 
@@ -400,7 +404,7 @@ def collect(agent: Agent, envs: Envs, scale_rewards: RewardScaler, args: Args) -
     rollout, steps, seen = [], [], agent.observe(envs.obs)
     for _ in range(args.num_steps):
         action = agent.sample(seen)
-        steps.append(envs.step(action.cpu().numpy()))
+        steps.append(envs.step(agent.sizes.stretch(action.cpu().numpy())))
         # Both by the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
         seen_next, led_to = agent.observe(envs.obs, learn=True), agent.observe(steps[-1].next_obs)
         rollout.append((seen, action, led_to))
@@ -444,7 +448,9 @@ def update(
     batch: Batch,
     clip: Tensor,
     args: Args,
-    descent_direction: Callable[..., tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]] = descent_direction,
+    descent_direction: Callable[
+        ..., tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
+    ] = descent_direction,  # or compiled
 ) -> dict[str, Tensor]:
     """The epochs of one rollout. They move θ and ε, hand θ to the agent, and never wait for the host."""
     history = defaultdict(list)
@@ -520,7 +526,7 @@ def train(args: Args) -> Path:
             metrics = update(agent, theta, optimizer, damping, batch, clip, args, fast_direction)
             run.log({**metrics, "charts/learning_rate": learning_rate, "charts/std": batch.old_std.mean()})
             if run.evaluation_due():
-                run.log_evaluation(evaluate(agent.act, agent.sizes, args, run.folder, run.step))
+                run.evaluate(agent.act)
             run.save_if_due()
     return run.folder
 

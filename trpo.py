@@ -30,7 +30,7 @@ from common.env import Sizes
 from common.errors import UsageError, exit_status
 from common.flags import Count, Fraction, NonNegative, Positive, VectorArgs, parse, resolve, restore
 from common.gae import gae
-from common.play import evaluate, play_episodes
+from common.play import play_episodes
 from common.run import Run
 from common.stats import RewardScaler, RunningStats
 from common.vector import Envs
@@ -210,7 +210,8 @@ class Agent(nn.Module):
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
         """Actions for a batch of raw observations."""
         policy = self.actor(self.observe(obs))
-        return (self.distribution.sample if stochastic else self.distribution.mode)(policy).cpu().numpy()
+        actions = self.distribution.sample(policy) if stochastic else self.distribution.mode(policy)
+        return self.sizes.stretch(actions.cpu().numpy())
 
 
 class Batch(NamedTuple):
@@ -253,7 +254,7 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iter
 
 
 def natural_step(theta: Tensor, agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor, Tensor]:
-    """The full step √(2δ / xᵀFx)·x with Fx = g, or 0 if there is none; g; and conjugate gradient's residual."""
+    """The full step √(2δ / xᵀFx)·x with Fx = g (F damped), or 0 if there is none; g; and the solver's residual."""
     theta = theta.detach().requires_grad_()
     surrogate, kl = surrogate_and_kl(theta, agent, batch)
     (gradient,) = torch.autograd.grad(surrogate, theta, retain_graph=True)
@@ -291,7 +292,7 @@ def collect(agent: Agent, envs: Envs, scale_rewards: RewardScaler, args: Args) -
     rollout, steps, seen = [], [], agent.observe(envs.obs)
     for _ in range(args.num_steps):
         action = agent.sample(seen)
-        steps.append(envs.step(action.cpu().numpy()))
+        steps.append(envs.step(agent.sizes.stretch(action.cpu().numpy())))
         # Both by the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
         seen_next, led_to = agent.observe(envs.obs, learn=True), agent.observe(steps[-1].next_obs)
         rollout.append((seen, action, led_to))
@@ -346,7 +347,7 @@ def update_critic(
     optimizer: torch.optim.Optimizer,
     batch: Batch,
     args: Args,
-    critic_loss: Callable[..., Tensor] = critic_loss,
+    critic_loss: Callable[..., Tensor] = critic_loss,  # or compiled
 ) -> dict[str, Tensor]:
     returns, losses = batch.advantages + batch.old_values, []
     for _ in range(args.update_epochs):
@@ -395,7 +396,7 @@ def train(args: Args) -> Path:
             metrics = update_actor(agent, batch, args) | update_critic(agent, optimizer, batch, args, fast_loss)
             run.log(metrics | sampling)
             if run.evaluation_due():
-                run.log_evaluation(evaluate(agent.act, agent.sizes, args, run.folder, run.step))
+                run.evaluate(agent.act)
             run.save_if_due()
     return run.folder
 

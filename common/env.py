@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
@@ -38,10 +39,17 @@ class Sizes:
     def image(self) -> bool:
         return len(self.obs_shape) == 3
 
-    @property
+    @cached_property
     def bounded(self) -> bool:
         """Whether actions can be squashed into the bounds. Bounds like float32's maximum stand for none."""
         return not self.discrete and all(abs(bound) < 1e30 for bound in self.low + self.high)
+
+    def stretch(self, actions: np.ndarray) -> np.ndarray:
+        """Actions in [−1, 1] as actions in each dimension's bounds. Discrete and unbounded ones stay as they are."""
+        if not self.bounded:
+            return actions
+        low, high = np.array(self.low), np.array(self.high)
+        return (high + low) / 2 + (high - low) / 2 * actions
 
 
 class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
@@ -115,6 +123,8 @@ class _Serve(gym.Wrapper[Any, Any, Any, Any]):
 def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None) -> PlainEnv:
     """With `images`, uint8 pictures keep their shape; otherwise they are flattened like anything else."""
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
+    if "max_episode_steps" in kwargs:
+        raise UsageError("the time limit has a flag of its own: move it from --env-kwargs to --max-episode-steps")
     atari = args.env_id.split(":")[-1].startswith("ALE/")
     if atari:
         ale_py = import_extra("ale_py", "atari")

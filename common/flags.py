@@ -1,5 +1,6 @@
 """The flags that every script has, their checks, and their merge with a saved run's."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -133,15 +134,14 @@ def restore(args_class: type[_Args], flags: dict[str, Any]) -> _Args:
 
 def resolve(args: _Args, algorithm: str) -> _Args:
     """A checked copy of `args`, in which --resume and --play have filled in the run's saved flags."""
-    defaults = dataclasses.asdict(type(args)())
+    args, defaults = _checked(args), dataclasses.asdict(type(args)())
     given = {k: v for k, v in dataclasses.asdict(args).items() if k in vars(args)["_given"] or v != defaults[k]}
-    _check(args)
     folder = args.play or args.resume
     flags = read_flags(Path(folder), algorithm, required=bool(args.play)) if folder else None
     if flags is None:
         if args.resume and "env_id" not in given:
             raise UsageError(f"there is no run in {folder}: check the path, or add --env-id to start one there")
-        return dataclasses.replace(args)
+        return args
 
     saved = dataclasses.asdict(restore(type(args), flags))
     free = args.CHANGEABLE + _NEVER_SAVED + (("seed", "env_kwargs", "max_episode_steps") if args.play else ())
@@ -157,7 +157,8 @@ def resolve(args: _Args, algorithm: str) -> _Args:
     return type(args)(**saved | given)
 
 
-def _check(args: RunArgs) -> None:
+def _checked(args: _Args) -> _Args:
+    args = copy.copy(args)
     hints = get_type_hints(type(args), include_extras=True)
     for name, value in dataclasses.asdict(args).items():
         details = get_args(hints[name])
@@ -168,6 +169,7 @@ def _check(args: RunArgs) -> None:
             whole = details[:1] == (int,)
             if not (math.isfinite(value) and limits.low <= value <= limits.high) or (whole and value % 1):
                 raise UsageError(f"{flag(name)} must be {limits.words}, not {value}")
+            setattr(args, name, int(value) if whole else value)  # from Python too, 1e6 is a whole number
     try:
         dict(**json.loads(args.env_kwargs))
     except (ValueError, TypeError):
@@ -178,3 +180,4 @@ def _check(args: RunArgs) -> None:
         raise UsageError("--stochastic and --save-trajectories only apply to --play DIR: add it, or drop them")
     if args.render and args.capture_video:
         raise UsageError("an environment renders to a window or to a video: give --render or --capture-video")
+    return args

@@ -40,6 +40,9 @@ def check_unused(folder: Path, resuming: bool) -> None:
     holds_run = bool(names & {"args.json", "checkpoint.pt"})
     if holds_run and not resuming:
         raise UsageError(f"{folder} already holds a run: go on with --resume {folder}, or choose another --run-dir")
+    if "checkpoint.pt" not in names and (copies := list(folder.glob("checkpoint_*.pt"))):
+        newest = max(copies, key=lambda path: (len(path.name), path.name))
+        raise UsageError(f"{folder} has no checkpoint.pt: to go on from {newest.name}, copy it to that name")
     if folder.is_file() or (not holds_run and names - {".lock", "args.json.tmp"}):
         raise UsageError(f"{folder} holds something other than a run: choose a new or empty folder")
 

@@ -25,9 +25,10 @@ _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminat
 def evaluate(policy: Policy, sizes: Sizes, args: RunArgs, folder: Path, step: int) -> list[float]:
     """The raw returns of --episodes episodes, from the same starts every time, on an environment of their own."""
     random_state = get_random_state(cpu := torch.device("cpu"))  # an environment may draw on the global generators
-    returns = [total for total, _ in _episodes(policy, sizes, args, folder / f"videos/step-{step}", None)]
-    set_random_state(random_state, cpu)
-    return returns
+    try:
+        return [total for total, _ in _episodes(policy, sizes, args, folder / f"videos/step-{step}", None)]
+    finally:
+        set_random_state(random_state, cpu)
 
 
 def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
@@ -37,6 +38,7 @@ def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
         raise UsageError(f"--save-trajectories needs a new .npz file in a folder that exists, not {target}")
     check_rendering(args)
     seed_everything(args.seed)
+    torch.set_num_threads(args.threads)
     videos = (source.parent if source.is_file() else source) / "videos/play"
     returns: list[float] = []
     steps: list[tuple[Any, ...]] = []

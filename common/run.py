@@ -25,7 +25,7 @@ from common.errors import TrainingError, import_extra, say
 from common.flags import RunArgs
 from common.folder import check_unused, choose_folder, lock_folder, script_of, write_record
 from common.logger import Episode, Logger
-from common.play import check_rendering, check_sizes
+from common.play import Policy, check_rendering, check_sizes, evaluate
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WEIGHTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
@@ -43,6 +43,7 @@ class Run:
         self.folder, self.step, self.resumed = choose_folder(args, algorithm), 0, False
         self._stride = self._signal = 0  # the steps of the last iteration; the signal that asked us to stop
         self._started = self._reported = self._flushed = time.monotonic()
+        self._logged = 0  # the step of the last `log`
         self._recent: deque[float] = deque(maxlen=20)
         check_unused(self.folder, bool(args.resume))
         self._wandb = import_extra("wandb", "wandb") if args.track else None
@@ -92,6 +93,8 @@ class Run:
         say(f"Run folder: {self.folder}" + (f", resumed at step {self.step:,}" if self.resumed else ""))
         if self.finished:
             say("This run has spent its budget: raise --total-timesteps to go on.")
+        elif self.resumed:
+            self._save()  # the flags that were given anew, a larger budget above all, must outlive an early kill
         bar = _Bar(total=self._args.total_timesteps, initial=self.step, unit="step", smoothing=0.05, disable=None)
         self._bar = self._exit.enter_context(bar)
 
@@ -107,6 +110,8 @@ class Run:
     def advance(self, steps: int, episodes: Iterable[Episode]) -> None:
         """Count one iteration's steps and log the episodes that ended in it."""
         self.step, self._stride = self.step + steps, steps
+        if self.step > self._args.total_timesteps:
+            say(f"The last iteration took {steps:,} steps, which passes the budget: the run ends at {self.step:,}.")
         for step, env, total, length in episodes:
             self._recent.append(total)
             self.write(
@@ -133,7 +138,9 @@ class Run:
         for tag, value in values.items():
             if tag.startswith("losses/") and not math.isfinite(value):
                 raise TrainingError(f"non-finite {tag} at step {self.step}: scale the rewards or lower the step size")
-        self._logger.scalars(self.step, values | {"charts/SPS": self.step / self.seconds})
+        if self._logged != self.step:
+            self._logged, values["charts/SPS"] = self.step, self.step / self.seconds
+        self._logger.scalars(self.step, values)
 
     def write(self, table: str, columns: dict[str, Any]) -> None:
         """Append rows to a table in the run folder. A (rows, n) array or tensor makes columns name_0 … name_n-1."""
@@ -143,7 +150,13 @@ class Run:
     def evaluation_due(self) -> bool:
         return self.finished or self.every(self._args.eval_every)
 
-    def log_evaluation(self, returns: list[float]) -> None:
+    def evaluate(self, policy: Policy) -> None:
+        """Play --episodes episodes and log their returns."""
+        try:
+            returns = evaluate(policy, self._sizes, self._args, self.folder, self.step)
+        except Exception:  # the training so far is sound: it must not be lost with the evaluation
+            self._save()
+            raise
         mean, std = float(np.mean(returns)), float(np.std(returns))
         row = dict(step=self.step, mean_return=mean, std_return=std, episodes=len(returns), seconds=self.seconds)
         self.write("eval.tsv", row)
@@ -182,9 +195,9 @@ class Run:
             "random": get_random_state(self.device),
             "state": state,
         }
+        save_checkpoint(self.folder / "checkpoint.pt", checkpoint)
         if self._args.keep_checkpoints:
             save_checkpoint(self.folder / f"checkpoint_{self.step}.pt", checkpoint)
-        save_checkpoint(self.folder / "checkpoint.pt", checkpoint)
 
     def _restore(self) -> dict[str, int]:
         checkpoint = load_checkpoint(self.folder, self._algorithm)

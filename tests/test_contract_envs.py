@@ -98,7 +98,7 @@ def test_no_time_limit_means_the_step_cap(name, monkeypatch):
 @each_script
 def test_every_episode_is_logged_with_its_own_raw_return(name):
     flags = dict(num_envs=4, num_steps=10) if name in ON_POLICY else dict(num_envs=4)
-    flags = dict(num_children=7, survival_bonus=1) if name == "ga_eps" else flags
+    flags = dict(num_children=6, survival_bonus=1) if name == "ga_eps" else flags
     episodes = table(train(name, "run", {"reward": 1}, total_timesteps=40, **flags) / "episodes.tsv")
     assert episodes["return"].tolist() == episodes["length"].tolist() == [5] * 8
     assert [value for _, value in scalars("run")["charts/episodic_return"]] == [5] * 8
@@ -107,7 +107,7 @@ def test_every_episode_is_logged_with_its_own_raw_return(name):
 
 @each_script
 def test_the_loaded_agent_is_the_trained_one(name, monkeypatch):
-    calls = spy(monkeypatch, load(name), "evaluate")
+    calls = spy(monkeypatch, load("common.run"), "evaluate")
     folder = train(name, "run", {"offset": 1000})
     trained_act, obs = calls[-1][0][0], np.float32([[1001, 1000.5, 1010], [1003, 1000.1, 1011]])
     np.testing.assert_array_equal(load(name).load_agent(folder).act(obs), trained_act(obs))
@@ -121,6 +121,23 @@ def test_evaluation_repeats_and_never_changes_training(name):
     assert table(often / "episodes.tsv")["return"].tolist() == table(never / "episodes.tsv")["return"].tolist()
     assert play(name, often) == play(name, often) == play(name, never)
     assert len(table(never / "eval.tsv")["step"]) == 1
+
+
+@each_script
+def test_actions_use_each_dimensions_own_range(name):
+    """The bounds are [−1, 1] and [10, 20]. An unscaled Gaussian would be clipped to 10 at every step."""
+    play(name, train(name, "run", {"offset": -5}), episodes=40, stochastic=True, save_trajectories="played.npz")
+    first, second = np.load("played.npz")["actions"].T
+    assert (second > 10).mean() > 0.3 and (second < 20).mean() > 0.3
+    assert name not in ON_POLICY or (first.min(), first.max(), second.min(), second.max()) == (-1, 1, 10, 20)
+
+
+@each_script
+def test_a_failing_evaluation_loses_no_training(name, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("common.run.evaluate", lambda *_: 1 / 0)
+        train(name, "run", eval_every=0, checkpoint_every=0)
+    assert np.mean(play(name, "run", episodes=2)) == final_return(train(name, "whole"))
 
 
 @each_script

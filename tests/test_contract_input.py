@@ -64,6 +64,8 @@ CASES += [
     ("td3_uncertainty", dict(posterior_samples=1), "--posterior-samples"),
     ("ddpg_replay", dict(progress_memory=1), "--progress-memory"),
     ("ddpg_replay", dict(critic_input="distribution", exploration="gaussian"), "--exploration learned"),
+    ("ga_eps", dict(num_leaders=1), "challenger"),
+    ("trpo", dict(env={"max_episode_steps": 5}), "--max-episode-steps"),
     ("ga_eps", dict(num_parents=1), "too few to breed"),
     ("ga_eps", dict(ray_address="127.0.0.1:1"), "no Ray at 127.0.0.1:1"),
 ]

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pathlib
 import random
 import resource
 import shutil
@@ -242,6 +243,32 @@ def test_a_flag_that_is_new_since_the_save_takes_its_default(name):
     del checkpoint["args"]["episodes"]
     torch.save(checkpoint, "run/checkpoint.pt")
     assert table(resume(name, "run", total_timesteps=128) / "eval.tsv")["episodes"][-1] == 10
+
+
+@each_script
+def test_a_raised_budget_outlives_an_early_crash(name):
+    train(name, "run")
+    with pytest.raises(Crash):
+        at_step(2, crash)
+        resume(name, "run", total_timesteps=1.92e2)
+    assert saved(resume(name, "run"))["step"] > 176
+
+
+@each_script
+def test_a_lost_checkpoint_loses_no_log(name):
+    logs = [
+        content
+        for path, content in files(train(name, "run", keep_checkpoints=True)).items()
+        if path.suffix in (".tsv", ".txt")
+    ]
+    newest = f"checkpoint_{saved('run')['step']}.pt"
+    os.remove("run/checkpoint.pt")
+    with pytest.raises(UsageError, match=newest):
+        resume(name, "run")
+    for path in pathlib.Path("run").glob("*.pt"):
+        path.unlink()
+    after = files(resume(name, "run", total_timesteps=32)).values()
+    assert all(content in after for content in logs)
 
 
 @each_script

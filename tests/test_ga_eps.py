@@ -130,6 +130,14 @@ def test_it_learns(discrete, flags):
     assert final_return(folder) > 3.7
 
 
+def test_the_champion_changes_and_passing_the_budget_is_said(capsys):
+    norms = scalars(train(NAME, "run", total_timesteps=600))["population/champion_norm"]
+    assert len({norm for _, norm in norms}) > 2 and "passes the budget" not in capsys.readouterr().err
+    assert (
+        saved(train(NAME, "short", total_timesteps=5))["step"] == 15 and "passes the budget" in capsys.readouterr().err
+    )
+
+
 def test_ties_do_not_collapse_the_population():
     folder = train(NAME, "run", {"reward": 0, "length": 1}, total_timesteps=2000, **FULL)
     assert len(saved(folder)["state"]["agent"]["genomes"].unique(dim=0)) == 10
