@@ -161,11 +161,8 @@ class Agent(nn.Module):
         return {"generation": self.generation, "fitness": self.fitness.tolist(), "plays": self.plays.tolist()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.generation, self.fitness, self.plays = (
-            state["generation"],
-            np.array(state["fitness"]),
-            np.array(state["plays"]),
-        )
+        self.generation = state["generation"]
+        self.fitness, self.plays = np.array(state["fitness"]), np.array(state["plays"])
 
     def observe(self, obs: np.ndarray) -> Tensor:
         if self.args.norm_obs and not self.sizes.image:
@@ -264,10 +261,8 @@ def select(parents: np.ndarray, children: np.ndarray, champion: int) -> list[int
 
 
 def next_generation(agent: Agent, tasks: list[Task], outcomes: list[Outcome], args: Args) -> None:
-    scores, split = (
-        np.array([outcome.fitness[args.fitness] for outcome in outcomes]),
-        args.num_children * args.child_episodes,
-    )
+    scores = np.array([outcome.fitness[args.fitness] for outcome in outcomes])
+    split = args.num_children * args.child_episodes  # the leaders' episodes start here
     children = scores[:split].reshape(args.num_children, -1).mean(1)
 
     # A leader's fitness is the mean of its episodes, of which at most 20 old ones count: ε and the statistics move.
@@ -366,17 +361,15 @@ def players(args: Args) -> Iterator[Callable[[Agent, list[Task], float, int], li
         if not 1 <= (count := args.num_workers or cores) <= cores:
             raise UsageError(f"--num-workers {count} is more than the cluster's {cores} cores: lower it or add nodes")
         ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the workers need no copy of this script
-        workers = [
-            ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=3)(Player).remote(args) for _ in range(count)
-        ]
+        remote_player = ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=3)(Player)
+        workers = [remote_player.remote(args) for _ in range(count)]
 
         def play_on_ray(agent: Agent, tasks: list[Task], epsilon: float, step: int) -> list[Outcome]:
             parents = ray.put(copy.deepcopy(agent).cpu())  # once, whatever the number of children
             busy = workers[: len(tasks)]
+            calls = [worker.play.remote(parents, tasks[n :: len(busy)], epsilon, step) for n, worker in enumerate(busy)]
             try:
-                shares = ray.get(
-                    [w.play.remote(parents, tasks[n :: len(busy)], epsilon, step) for n, w in enumerate(busy)]
-                )
+                shares = ray.get(calls)
             except ray.exceptions.RayTaskError as error:  # from the user's environment, it carries their traceback
                 raise error.cause if isinstance(error.cause, TrainingError | UsageError) else error from None
             except ray.exceptions.RayError as error:

@@ -353,6 +353,8 @@ def adapt_damping(damping: Tensor, reduction: Tensor, predicted: Tensor) -> tupl
 
 # ---- One gradient step
 
+Descent = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
+
 
 def objective(
     theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, args: Args, dual_steps: int
@@ -377,7 +379,7 @@ def objective(
 
 def descent_direction(
     theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, damping: Tensor, args: Args
-) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
+) -> Descent:
     """The direction for the optimizer, the loss's gradient g, the minibatch's new β, and the metrics."""
     (loss, z), backward, (beta, metrics) = torch.func.vjp(  # type: ignore[misc]
         lambda weights: objective(weights, agent, batch, draws, clip, args, args.dual_steps), theta, has_aux=True
@@ -448,9 +450,7 @@ def update(
     batch: Batch,
     clip: Tensor,
     args: Args,
-    descent_direction: Callable[
-        ..., tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
-    ] = descent_direction,  # or compiled
+    descent_direction: Callable[..., Descent] = descent_direction,  # or compiled
 ) -> dict[str, Tensor]:
     """The epochs of one rollout. They move θ and ε, hand θ to the agent, and never wait for the host."""
     history = defaultdict(list)
@@ -496,9 +496,7 @@ def check(args: Args) -> None:
     if args.total_timesteps < size:
         raise UsageError(f"--total-timesteps {args.total_timesteps} is less than {batch}: raise it")
     if args.kwng and args.kwng_basis > size // args.num_minibatches:
-        raise UsageError(
-            f"--kwng-basis {args.kwng_basis} is more than a minibatch holds: lower it or --num-minibatches"
-        )
+        raise UsageError(f"--kwng-basis {args.kwng_basis} is more than a minibatch: lower it or --num-minibatches")
 
 
 def train(args: Args) -> Path:

@@ -109,10 +109,8 @@ def table(records: list[Record]) -> str:
     lines = ["| Environment | Script | Steps | Score ± s.e. | Seed: score | Training return |", "|---" * 6 + "|"]
     for env, labels in grouped(records).items():
         for label, runs in labels.items():
-            scores, training = (
-                [run["score"] for run in runs],
-                [r["training"] for r in runs if r["training"] is not None],
-            )
+            scores = [run["score"] for run in runs]
+            training = [run["training"] for run in runs if run["training"] is not None]
             score = number(np.mean(scores)) + (f" ± {number(float(standard_error(scores)))}" if runs[1:] else "")
             seeds = "; ".join(f"{run['seed']}: {number(run['score'])}" for run in runs)
             last = number(np.mean(training)) if training else ""
@@ -143,10 +141,8 @@ def draw(panels: dict[str, dict[str, list[np.ndarray]]], x_label: str, y_label: 
             if len(curves) > 1:
                 low, high = ys.mean(0) - standard_error(ys), ys.mean(0) + standard_error(ys)
                 axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-        values = np.concatenate([[1.0], *(curve[:, 1] for curves in lines.values() for curve in curves if len(curve))])[
-            1:
-        ]
-        if len(values) and values.min() > 0 and values.max() > 1000 * values.min() and not y_label:
+        values = [y for curves in lines.values() for curve in curves for _, y in curve]
+        if values and not y_label and 0 < 1000 * min(values) < max(values):  # a diagnostic that spans decades
             axes.set_yscale("log")
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(3, columns + 1), frameon=False)
     figure.savefig(path, dpi=90)

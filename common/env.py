@@ -92,9 +92,8 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         space: Any = self._actions
         if self.sizes.discrete:
             return action + space.start
-        return np.minimum(np.maximum(action.reshape(action.shape[:-1] + space.shape), space.low), space.high).astype(
-            space.dtype
-        )
+        shaped = action.reshape(action.shape[:-1] + space.shape)
+        return np.minimum(np.maximum(shaped, space.low), space.high).astype(space.dtype)
 
     def _observation(self, obs: Any) -> np.ndarray:
         if self._axes:
