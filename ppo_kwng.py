@@ -209,6 +209,7 @@ class Batch(NamedTuple):
     old_values: Tensor  # (batch,)
     advantages: Tensor  # (batch,)
     old_noise: Tensor  # (batch, samples, act), which makes the old policy's actions y for the whole update
+    old_features: Tensor  # (batch, samples, features), φ(y)
     beta: Tensor  # (batch, 2, features): each state's own test functions β₁ and β₂
 
 
@@ -265,40 +266,42 @@ def exact_wasserstein(mean: Tensor, std: Tensor, old_mean: Tensor, old_std: Tens
     return ((mean - old_mean) ** 2 + (std - old_std) ** 2).sum(-1).mean()
 
 
-def dual_terms(x: Tensor, y: Tensor, features: RandomFeatures) -> tuple[Tensor, Tensor]:
-    """(φ(x_j), φ(y_j)), (batch, samples, 2, features), and the cost c = ‖x_j − y_j‖², (batch, samples)."""
-    return features(torch.stack([x, y], dim=2)), ((x - y) ** 2).sum(-1)
+def potentials(beta: Tensor, phi: tuple[Tensor, Tensor]) -> Tensor:
+    """f + g, (batch, samples): the test functions f = β₁·φ(x_j) and g = β₂·φ(y_j). `phi` is (φ(x), φ(y))."""
+    return (phi[0] * beta[:, :1] + phi[1] * beta[:, 1:]).sum(-1)
 
 
-def transport_density(potentials: Tensor, cost: Tensor, smoothing: float) -> Tensor:
+def transport_density(f_plus_g: Tensor, cost: Tensor, smoothing: float) -> Tensor:
     """exp((f + g − c)/γ_W), capped so that one bad ascent step cannot overflow."""
-    return ((potentials - cost) / smoothing).clamp(max=5).exp()
+    return ((f_plus_g - cost) / smoothing).clamp(max=5).exp()
 
 
-def dual_wasserstein(beta: Tensor, phi: Tensor, cost: Tensor, smoothing: float) -> Tensor:
-    """W = mean[f + g − γ_W·exp((f + g − c)/γ_W)], with the test functions f = β₁·φ(x) and g = β₂·φ(y).
+def dual_wasserstein(beta: Tensor, phi: tuple[Tensor, Tensor], cost: Tensor, smoothing: float) -> Tensor:
+    """W = mean[f + g − γ_W·exp((f + g − c)/γ_W)], with the cost c = ‖x_j − y_j‖², (batch, samples).
 
     Its maximum over β is a transport cost minus γ_W, so W sits near −γ_W. For independent x and y that is the entropic
     cost. For x and y that share their noise it is mean c, which for diagonal Gaussians is the exact squared distance.
     """
-    potentials = (phi * beta[:, None]).sum((2, 3))
-    return (potentials - smoothing * transport_density(potentials, cost, smoothing)).mean()
+    f_plus_g = potentials(beta, phi)
+    return (f_plus_g - smoothing * transport_density(f_plus_g, cost, smoothing)).mean()
 
 
-def dual_ascent(beta: Tensor, phi: Tensor, cost: Tensor, smoothing: float, rate: float, steps: int) -> Tensor:
+def dual_ascent(
+    beta: Tensor, phi: tuple[Tensor, Tensor], cost: Tensor, smoothing: float, rate: float, steps: int
+) -> Tensor:
     """Raise each state's W over its own β: β += η·mean_j[(1 − exp((f + g − c)/γ_W))·φ_j]."""
     for _ in range(steps):
-        weights = 1 - transport_density((phi * beta[:, None]).sum((2, 3)), cost, smoothing)  # (batch, samples)
-        beta = beta + rate * (weights[..., None, None] * phi).mean(1)
+        weights = 1 - transport_density(potentials(beta, phi), cost, smoothing)  # (batch, samples)
+        beta = beta + rate * torch.stack([(weights[..., None] * side).mean(1) for side in phi], dim=1)
     return beta
 
 
 # ---- The natural gradient
 
 
-def embed(actions: Tensor, values: Tensor) -> Tensor:
+def embed(mean: Tensor, std: Tensor, values: Tensor, noise: Tensor) -> Tensor:
     """The behaviour in each state, z = (x_1, …, x_M, V(s)). Steps are measured by how far they move these points."""
-    return torch.cat([actions.flatten(1), values[:, None]], dim=1)
+    return torch.cat([reparameterize(mean, std, noise).flatten(1), values[:, None]], dim=1)
 
 
 def kernel_derivatives(z: Tensor, coordinates: Tensor, bandwidth: str) -> Tensor:
@@ -358,8 +361,8 @@ Descent = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
 
 def objective(
     theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, args: Args, dual_steps: int
-) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, dict[str, Tensor]]]:
-    """On one minibatch: (the loss, the embeddings), which get differentiated, and (β after its ascent, the metrics)."""
+) -> tuple[Tensor, tuple[Tensor, dict[str, Tensor]]]:
+    """On one minibatch: the loss, and (β after its ascent, the metrics)."""
     batch = Batch(*[column[draws.rows] for column in batch])
     mean, std, values = agent.forward_with(theta, batch.obs)
     loss, metrics = ppo_loss(mean, std, values, batch, clip, args)
@@ -369,32 +372,34 @@ def objective(
     if args.wasserstein == "dual":
         x = reparameterize(mean, std, batch.old_noise if args.shared_noise else draws.noise)
         y = reparameterize(batch.old_mean, batch.old_std, batch.old_noise)
-        phi, cost = dual_terms(x, y, agent.features)
-        beta = dual_ascent(beta, phi.detach(), cost.detach(), args.dual_smoothing, args.dual_learning_rate, dual_steps)
+        phi, cost = (agent.features(x), batch.old_features), ((x - y) ** 2).sum(-1)
+        with torch.no_grad():
+            beta = dual_ascent(beta, phi, cost, args.dual_smoothing, args.dual_learning_rate, dual_steps)
         metrics["wasserstein/dual"] = dual_wasserstein(beta, phi, cost, args.dual_smoothing)
     if args.wasserstein != "off":
         loss = loss + args.wasserstein_coef * metrics[f"wasserstein/{args.wasserstein}"]
-    return (loss, embed(reparameterize(mean, std, draws.noise), values)), (beta, metrics)
+    return loss, (beta, metrics | {"losses/total": loss})
 
 
 def descent_direction(
     theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, damping: Tensor, args: Args
 ) -> Descent:
     """The direction for the optimizer, the loss's gradient g, the minibatch's new β, and the metrics."""
-    (loss, z), backward, (beta, metrics) = torch.func.vjp(  # type: ignore[misc]
-        lambda weights: objective(weights, agent, batch, draws, clip, args, args.dual_steps), theta, has_aux=True
-    )
-    (gradient,) = backward((torch.ones_like(loss), torch.zeros_like(z)))
+    differentiate = torch.func.grad(objective, has_aux=True)
+    gradient, (beta, metrics) = differentiate(theta, agent, batch, draws, clip, args, args.dual_steps)
     direction = gradient
     if args.kwng:
+        z, backward = torch.func.vjp(  # type: ignore[misc]
+            lambda weights: embed(*agent.forward_with(weights, batch.obs[draws.rows]), draws.noise), theta
+        )
         derivatives = kernel_derivatives(z, draws.coordinates, args.kwng_bandwidth)
         # J[a] = mean_n C[a, n]·∂z_n/∂θ, (basis, weights): one backward pass for each basis point, run as a batch.
-        (jacobian,) = torch.vmap(lambda row: backward((torch.zeros_like(loss), row / len(z))))(derivatives)
+        (jacobian,) = torch.vmap(backward)(derivatives / len(z))
         direction, trusted = natural_direction(gradient, jacobian, derivatives, damping, args)
         metrics["kwng/fallback_share"] = 1 - trusted.float()
         metrics["kwng/cosine"] = torch.cosine_similarity(direction, gradient, dim=0)
     direction = direction * (args.max_grad_norm / (direction.norm() + 1e-6)).clamp(max=1)
-    return direction, gradient, beta, metrics | {"losses/total": loss}
+    return direction, gradient, beta, metrics
 
 
 # ---- Training
@@ -429,13 +434,14 @@ def collect(agent: Agent, envs: Envs, scale_rewards: RewardScaler, args: Args) -
         args.gae_lambda,
     )
     old_noise = torch.randn(len(obs), args.num_action_samples, agent.sizes.act_dim, device=obs.device)
+    old_features = agent.features(reparameterize(mean, std, old_noise))
     beta = torch.zeros(len(obs), 2, args.num_features, device=obs.device)
-    return Batch(obs, actions, mean, std.contiguous(), values, advantages.flatten(), old_noise, beta)
+    return Batch(obs, actions, mean, std.contiguous(), values, advantages.flatten(), old_noise, old_features, beta)
 
 
 def draw_minibatches(batch: Batch, args: Args) -> Iterator[Draws]:
     device, samples = batch.obs.device, batch.old_noise.shape[1:]
-    width = embed(batch.old_noise, batch.old_values).shape[1]
+    width = embed(batch.old_mean, batch.old_std, batch.old_values, batch.old_noise).shape[1]
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=device).chunk(args.num_minibatches):
             noise = torch.randn(len(rows), *samples, device=device)
@@ -451,6 +457,7 @@ def update(
     clip: Tensor,
     args: Args,
     descent_direction: Callable[..., Descent] = descent_direction,  # or compiled
+    objective: Callable[..., tuple[Tensor, object]] = objective,  # likewise
 ) -> dict[str, Tensor]:
     """The epochs of one rollout. They move θ and ε, hand θ to the agent, and never wait for the host."""
     history = defaultdict(list)
@@ -462,7 +469,7 @@ def update(
         before = theta.clone()
         optimizer.step()
         if args.kwng and args.kwng_adapt_every and number % args.kwng_adapt_every == 0:
-            (loss_after, _), _ = objective(theta, agent, batch, draws, clip, args, dual_steps=0)
+            loss_after, _ = objective(theta.detach(), agent, batch, draws, clip, args, dual_steps=0)
             reduction, predicted = metrics["losses/total"] - loss_after, gradient @ (before - theta)
             new_damping, metrics["kwng/rho"] = adapt_damping(damping, reduction, predicted)
             damping.copy_(new_damping)
@@ -513,7 +520,7 @@ def train(args: Args) -> Path:
         damping = torch.tensor(args.kwng_damping, device=run.device)
         scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
         run.keep(envs.sizes, agent=agent, theta=theta, optimizer=optimizer, damping=damping, scaler=scaler, envs=envs)
-        fast_direction = compiled(descent_direction, args.compile)
+        fast_direction, fast_objective = compiled(descent_direction, args.compile), compiled(objective, args.compile)
 
         while not run.finished:
             learning_rate, clip_coef = schedule(run.step, args)
@@ -521,7 +528,7 @@ def train(args: Args) -> Path:
             clip = torch.tensor(clip_coef, device=run.device)  # a tensor, or each new value would compile anew
             batch = collect(agent, envs, scaler, args)
             run.advance(len(batch.obs), envs.pop_episodes())
-            metrics = update(agent, theta, optimizer, damping, batch, clip, args, fast_direction)
+            metrics = update(agent, theta, optimizer, damping, batch, clip, args, fast_direction, fast_objective)
             run.log({**metrics, "charts/learning_rate": learning_rate, "charts/std": batch.old_std.mean()})
             if run.evaluation_due():
                 run.evaluate(agent.act)

@@ -21,8 +21,13 @@ def problem(**flags):
     mean, std, values = agent(obs)
     mean, std, values = mean + 0.2 * torch.randn(16, 2), std * 1.1, values + 0.3 * torch.randn(16)
     noise, beta = torch.randn(16, args.num_action_samples, 2), torch.zeros(16, 2, args.num_features)
-    batch = k.Batch(obs, mean + std * torch.randn(16, 2), mean, std, values, torch.randn(16), noise, beta)
+    features = agent.features(k.reparameterize(mean, std, noise))
+    batch = k.Batch(obs, mean + std * torch.randn(16, 2), mean, std, values, torch.randn(16), noise, features, beta)
     return args, agent, parameters_to_vector(agent.parameters()), batch
+
+
+def dual_terms(x, y, features):
+    return (features(x), features(y)), (x - y).square().sum(-1)
 
 
 @pytest.mark.parametrize("shape", ["columns", "identity"])
@@ -61,7 +66,9 @@ def test_the_whole_direction_against_dense_matrices(float64):
     direction, *_ = k.descent_direction(theta, agent, batch, draws, clip, torch.tensor(0.01), args)
 
     def outputs(weights):
-        return k.objective(weights, agent, batch, draws, clip, args, 0)[0]
+        mean, std, values = agent.forward_with(weights, batch.obs[draws.rows])
+        z = torch.cat([*(mean + std * noise for noise in draws.noise.unbind(1)), values[:, None]], dim=1)
+        return k.objective(weights, agent, batch, draws, clip, args, 0)[0], z
 
     g, dz = (part.double() for part in torch.autograd.functional.jacobian(outputs, theta))
     c = k.kernel_derivatives(outputs(theta)[1].double(), draws.coordinates, "mean")
@@ -108,7 +115,7 @@ def test_the_dual_finds_the_entropic_transport_cost():
     x, y = 0.5 + 0.6 * torch.randn(1, 4000, 1), 0.4 * torch.randn(1, 4000, 1)
     r = torch.linspace(0, 0.999, 1000)
     closed_form = (0.25 + 0.36 + 0.16 - 2 * r * 0.24 - 0.5 * torch.log(1 - r**2)).min().item()
-    phi, cost = k.dual_terms(x, y, RandomFeatures(1, 100, 0.5))
+    phi, cost = dual_terms(x, y, RandomFeatures(1, 100, 0.5))
     beta = k.dual_ascent(torch.zeros(1, 2, 100), phi, cost, 1.0, 0.5, 400)
     assert closed_form == pytest.approx(0.665, abs=1e-3)
     assert k.dual_wasserstein(beta, phi, cost, 1.0) + 1 == pytest.approx(closed_form, abs=0.06)
@@ -116,7 +123,7 @@ def test_the_dual_finds_the_entropic_transport_cost():
 
 
 def test_an_ascent_step_is_autograds():
-    phi, cost = k.dual_terms(torch.randn(3, 5, 2), torch.randn(3, 5, 2), RandomFeatures(2, 8, 1.0))
+    phi, cost = dual_terms(torch.randn(3, 5, 2), torch.randn(3, 5, 2), RandomFeatures(2, 8, 1.0))
     beta = torch.randn(3, 2, 8)
     gradient = torch.func.grad(k.dual_wasserstein)(beta, phi, cost, 0.7)
     torch.testing.assert_close(k.dual_ascent(beta, phi, cost, 0.7, 0.1, 1), beta + 0.1 * 3 * gradient)
@@ -126,9 +133,19 @@ def test_only_independent_noise_pulls_sigma_down_at_the_old_policy():
     std, noise, features = torch.ones(500, 1, requires_grad=True), torch.randn(2, 500, 10, 1), RandomFeatures(1, 8, 1.0)
     pulls = []
     for new_noise in noise:
-        phi, cost = k.dual_terms(k.reparameterize(torch.zeros(500, 1), std, new_noise), noise[0], features)
+        phi, cost = dual_terms(k.reparameterize(torch.zeros(500, 1), std, new_noise), noise[0], features)
         pulls.append(torch.autograd.grad(k.dual_wasserstein(torch.zeros(500, 2, 8), phi, cost, 1.0), std)[0].sum())
     assert pulls[0] == 0 and pulls[1] > 0.1
+
+
+def test_the_dual_is_minus_its_smoothing_at_the_collecting_policy(monkeypatch):
+    """On a real rollout, where `collect` has stored φ(y): the first step has x = y."""
+    calls = spy(monkeypatch, k, "descent_direction")
+    train("ppo_kwng", "run", total_timesteps=16, dual_smoothing=0.7)
+    (_, agent, batch, *_), (_, _, _, metrics) = calls[0]
+    y = batch.old_mean[:, None] + batch.old_std[:, None] * batch.old_noise
+    torch.testing.assert_close(batch.old_features, agent.features(y))
+    assert metrics["wasserstein/dual"] == pytest.approx(-0.7)
 
 
 def test_beta_belongs_to_the_sample():
@@ -136,7 +153,7 @@ def test_beta_belongs_to_the_sample():
     args, agent, theta, batch = problem(kwng=False)
     args.update_epochs, args.num_minibatches = 2, 4
     x = k.reparameterize(*agent(batch.obs)[:2], batch.old_noise)
-    terms = k.dual_terms(x, k.reparameterize(batch.old_mean, batch.old_std, batch.old_noise), agent.features)
+    terms = dual_terms(x, k.reparameterize(batch.old_mean, batch.old_std, batch.old_noise), agent.features)
     expected = k.dual_ascent(batch.beta, *terms, args.dual_smoothing, args.dual_learning_rate, 2 * args.dual_steps)
     k.update(agent, theta, torch.optim.SGD([theta], 0.0), torch.tensor(1.0), batch, torch.tensor(0.2), args)
     torch.testing.assert_close(batch.beta, expected)
@@ -177,7 +194,7 @@ def test_schedules():
 
 
 def test_a_changed_embedding_needs_no_other_edit(monkeypatch):
-    monkeypatch.setattr(k, "embed", lambda actions, values: actions.mean(1))
+    monkeypatch.setattr(k, "embed", lambda mean, std, values, noise: actions.mean(1))
     calls = spy(monkeypatch, k, "kernel_derivatives")
     assert max(value for _, value in scalars(train("ppo_kwng", "run"))["kwng/fallback_share"]) == 0
     assert calls[0][1].shape == (3, 8, 2)
