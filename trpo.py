@@ -320,9 +320,8 @@ def collect(agent: Agent, envs: Envs, scale_rewards: RewardScaler, args: Args) -
 def update_actor(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor | float]:
     """One trust region step. Trials are made on θ, so the actor only ever gets weights that have passed."""
     if args.norm_adv:
-        batch = batch._replace(
-            advantages=(batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
-        )
+        standardised = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
+        batch = batch._replace(advantages=standardised)
     measure = partial(surrogate_and_kl, agent=agent, batch=batch)
     theta = parameters_to_vector(agent.actor.parameters()).detach()
     step, gradient, residual = natural_step(theta, agent, batch, args)
@@ -381,9 +380,8 @@ def train(args: Args) -> Path:
     check(args)
     with Run(args, ALGORITHM) as run, Envs(args) as envs:
         agent = Agent(envs.sizes, args).to(run.device)
-        optimizer = torch.optim.Adam(
-            agent.critic.parameters(), args.learning_rate, eps=1e-5, fused=can_fuse(run.device)
-        )
+        weights = agent.critic.parameters()  # the actor has no optimizer
+        optimizer = torch.optim.Adam(weights, args.learning_rate, eps=1e-5, fused=can_fuse(run.device))
         scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
         run.keep(envs.sizes, agent=agent, optimizer=optimizer, scaler=scaler, envs=envs)
         fast_loss = compiled(critic_loss, args.compile)

@@ -114,9 +114,8 @@ class Run:
             say(f"The last iteration took {steps:,} steps, which passes the budget: the run ends at {self.step:,}.")
         for step, env, total, length in episodes:
             self._recent.append(total)
-            self.write(
-                "episodes.tsv", dict(step=step, env=env, **{"return": total}, length=length, seconds=self.seconds)
-            )
+            row = {"step": step, "env": env, "return": total, "length": length, "seconds": self.seconds}
+            self.write("episodes.tsv", row)
             self._logger.scalars(step, {"charts/episodic_return": total, "charts/episodic_length": length})
         recent = f"return {fmean(self._recent):,.1f}" if self._recent else "no episode finished yet"
         self._bar.set_postfix_str(recent, refresh=False)

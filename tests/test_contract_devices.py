@@ -19,7 +19,7 @@ SYNC_FREE = {
     "ppo_kwng": ["update"],
     "ppo_kl": ["update"],
     "trpo": ["natural_step", "surrogate_and_kl", "update_critic"],
-    "td3_uncertainty": ["update", "explore"],
+    "td3_uncertainty": ["update", "explore", "measure"],
     "ddpg_replay": ["update", "explore"],
     "ga_eps": ["forward"],
 }

@@ -194,7 +194,7 @@ def test_schedules():
 
 
 def test_a_changed_embedding_needs_no_other_edit(monkeypatch):
-    monkeypatch.setattr(k, "embed", lambda mean, std, values, noise: actions.mean(1))
+    monkeypatch.setattr(k, "embed", lambda mean, std, values, noise: mean)
     calls = spy(monkeypatch, k, "kernel_derivatives")
     assert max(value for _, value in scalars(train("ppo_kwng", "run"))["kwng/fallback_share"]) == 0
     assert calls[0][1].shape == (3, 8, 2)

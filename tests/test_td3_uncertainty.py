@@ -47,7 +47,7 @@ def test_the_explorations_covariance(count):
 def test_the_logged_uncertainty_is_the_diagonal_of_s(rate):
     args, agent, posterior = networks(dropout_rate=rate)
     obs = torch.randn(1, 3)
-    _, measures = td3.explore(agent, posterior, obs, args)
+    measures = td3.measure(agent, posterior, obs, *td3.explore(agent, posterior, obs, args))
     np.testing.assert_allclose(measures["unc"][0], np.cov(posterior(actor=obs)["actor"][:, 0].T).diagonal(), atol=1e-7)
     assert (measures["unc"] > 1e-12).all() == (rate > 0)
 
