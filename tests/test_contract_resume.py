@@ -249,7 +249,7 @@ def test_a_flag_that_is_new_since_the_save_takes_its_default(name):
 def test_a_raised_budget_outlives_an_early_crash(name):
     train(name, "run")
     with pytest.raises(Crash):
-        at_step(2, crash)
+        at_step(12, crash)  # after the unfinished episodes' replay, and before any new checkpoint
         resume(name, "run", total_timesteps=1.92e2)
     assert saved(resume(name, "run"))["step"] > 176
 

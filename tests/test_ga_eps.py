@@ -139,7 +139,7 @@ def test_the_champion_changes_and_passing_the_budget_is_said(capsys):
 
 
 def test_ties_do_not_collapse_the_population():
-    folder = train(NAME, "run", {"reward": 0, "length": 1}, total_timesteps=2000, **FULL)
+    folder = train(NAME, "run", {"reward": 0, "length": 1}, total_timesteps=2000, mutation_decay=0, **FULL)
     assert len(saved(folder)["state"]["agent"]["genomes"].unique(dim=0)) == 10
     assert min(spread for _, spread in scalars(folder)["population/spread"]) > 0.1
 
