@@ -86,7 +86,7 @@ class Args(VectorArgs):
     """clip the value's change as well"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
-    ent_coef: NonNegative = 0.0
+    ent_coef: NonNegative = 0.01
     """the weight of the entropy bonus"""
 
     # Optimizer
