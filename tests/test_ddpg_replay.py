@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import final_return, saved, table, train
+from torch.distributions import MultivariateNormal, TanhTransform, TransformedDistribution
 
 import ddpg_replay as ddpg
 from common.env import Sizes
@@ -55,6 +56,18 @@ def test_gradients_are_finite_when_the_heads_saturate(critic_input):
     assert agent.actor(obs)[:, 34:].abs().median().item() == pytest.approx(0.99)
     ddpg.actor_loss(agent, obs, torch.randn(20, 17), args).backward()
     assert all(weight.grad.isfinite().all() for weight in agent.actor.parameters())
+
+
+def test_the_bonus_is_the_entropy_of_the_squashed_action():
+    args = ddpg.Args(hidden_size=8, entropy_coef=1.0)
+    agent = ddpg.Agent(Sizes((3,), 3, low=(-1,) * 3, high=(1,) * 3), args).double()
+    obs, noise = torch.randn(20, 3).double(), torch.randn(20, 3).double()
+    values, heads = agent.own_value(obs, noise)
+    mu, alpha, beta = heads.split(3, dim=1)
+    squashed = TransformedDistribution(MultivariateNormal(mu, covariance(alpha, beta)), [TanhTransform()])
+    # −log p(a), less the part that depends on the noise alone
+    entropy = -squashed.log_prob(agent.sample(heads, noise)) - 0.5 * (noise.square() + np.log(2 * np.pi)).sum(1)
+    torch.testing.assert_close(ddpg.actor_loss(agent, obs, noise, args), -values.mean() - entropy.mean())
 
 
 def test_the_target_worked_out():
