@@ -58,6 +58,8 @@ def _episodes(
 ) -> Iterator[tuple[float, int]]:
     with make_env(args, sizes.image, _render_mode(args)) as env:
         check_sizes(sizes, env.sizes, args)
+        if args.capture_video and hasattr(env.unwrapped, "mujoco_renderer") and not sizes.image:
+            _set_up_camera(env.unwrapped, args)  # not for a policy that may be looking through it
         for episode in range(args.episodes):
             obs, _ = env.reset(seed=derive_seed(args.seed, episode))
             total, length, done = 0.0, 0, False
@@ -78,6 +80,15 @@ def _episodes(
                         steps.append((obs, env.native_action(action), reward, next_obs, terminated, truncated, episode))
                     obs, total, length, done = next_obs, total + reward, length + 1, terminated or truncated
             yield total, length
+
+
+def _set_up_camera(env: Any, args: RunArgs) -> None:
+    """Gymnasium's default camera stands still, and a robot that runs is soon out of the picture."""
+    names = [env.model.camera(number).name for number in range(env.model.ncam)]
+    if "track" in names and "camera" not in args.env_kwargs:
+        env.mujoco_renderer.camera_id = names.index("track")
+    if os.environ.get("MUJOCO_GL") == "osmesa":  # in software, shadows and multisampling take most of the time
+        env.model.vis.quality.shadowsize = env.model.vis.quality.offsamples = 0
 
 
 def check_sizes(saved: Sizes, found: Sizes, args: RunArgs) -> None:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ENVIRON, finish, launch, train
+from helpers import ENVIRON, finish, launch, tiny, train
 
 from common.env import make_env
 from common.errors import UsageError
@@ -31,6 +31,26 @@ def test_a_headless_video_of_mujoco():
     with imageio.get_reader("run/videos/play-episode-0.mp4") as video:
         frames = list(video.iter_data())
     assert len(frames) == 6 and frames[0].std() > 10 and (frames[0] != frames[-1]).any()
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs libosmesa6")
+def test_the_camera_follows_a_robot_that_has_run_away():
+    imageio = pytest.importorskip("imageio.v2")
+    Path("far.py").write_text(
+        "import gymnasium\n"
+        "from gymnasium.envs.mujoco.hopper_v5 import HopperEnv\n"
+        "class Far(HopperEnv):\n"
+        "    def reset_model(self):\n"
+        "        self.init_qpos[0] = 15\n"
+        "        return super().reset_model()\n"
+        "gymnasium.register('Far-v0', Far, max_episode_steps=2)\n"
+    )
+    flags = tiny("ppo_kl", env_id="far:Far-v0", total_timesteps=16, episodes=1, capture_video=True, run_dir="run")
+    status, _, err = finish(launch("ppo_kl", flags, env=HEADLESS))
+    assert status == 0, err
+    with imageio.get_reader("run/videos/step-16-episode-0.mp4") as video:
+        red, _, blue = video.get_data(0).astype(int).transpose(2, 0, 1)
+    assert (red > blue + 30).mean() > 0.005  # the Hopper is tan; the floor and the sky are not
 
 
 def test_training_records_its_evaluations():
