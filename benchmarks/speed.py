@@ -5,7 +5,8 @@
     python benchmarks/speed.py --cuda --out speed_gpu.json
 
 The members of a group each train in a process of their own. Once warm, they take turns: one runs whole iterations for
---seconds while the rest wait. A figure is the median of three turns. A peer gets its best thread count.
+--seconds while the rest wait. A sample is the mean of four such turns, so that a shared machine's slow spells fall on
+every member alike, and a figure is the median of three samples. A peer gets its best thread count.
 """
 
 import importlib
@@ -19,7 +20,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import tyro
@@ -192,15 +193,18 @@ def measure(group: str, device: str, seconds: float) -> dict[str, Any]:
             stack.callback(member.close)
             members.append(member)
             if name in peers:
-                member.threads = max((1, 2), key=lambda threads: member.turn(seconds / 2, threads))
+                trials = [member.turn(seconds, threads) for threads in (1, 2, 2, 1)]
+                member.threads = 1 if trials[0] + trials[3] >= trials[1] + trials[2] else 2
             results[name] = {"start_up": round(member.start_up, 1), "rates": [], "threads": member.threads or None}
             results[name] |= (
                 {"cold_start_up": round(cold.start_up, 1), "cold_megabytes": round(cold.megabytes)} if cold else {}
             )
             results[name] |= {"flags": rows[name].flags, "peers": rows[name].peers} if name in rows else {}
-        for member in members * 3:
-            results[member.name]["rates"].append(round(member.turn(seconds, member.threads), 1))
-            results[member.name]["megabytes"] = round(member.megabytes)
+        for _ in range(3):
+            rounds = [[member.turn(seconds, member.threads) for member in members] for _ in range(4)]
+            for member, rates in zip(members, zip(*rounds, strict=True), strict=True):
+                results[member.name]["rates"].append(round(fmean(rates), 1))
+                results[member.name]["megabytes"] = round(member.megabytes)
     return results
 
 
@@ -221,7 +225,7 @@ def markdown(results: dict[str, Any]) -> str:
 
 def main(
     groups: tuple[str, ...] = tuple(GROUPS),
-    seconds: float = 5.0,
+    seconds: float = 1.0,
     cuda: bool = False,
     out: Path = ROOT / "benchmarks/results/speed.json",
 ) -> None:
