@@ -91,7 +91,8 @@ def draw() -> None:
     headline = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
     report.plot_curves(headline, "steps", PICTURES / "curves.png")
     for name, (_, _, env, tags) in SCRIPTS.items():
-        report.plot_tags(report.grouped(scores)[env][f"{name}.py"], tags, PICTURES / f"{name}.png")
+        levels = {"losses/kl": 0.01}  # the default --max-kl and --target-kl
+        report.plot_tags(report.grouped(scores)[env][f"{name}.py"], tags, PICTURES / f"{name}.png", levels)
 
 
 def main(add: tuple[str, Path] | None = None) -> None:

@@ -23,6 +23,7 @@ from common.errors import UsageError, exit_status, import_extra, say
 from common.flags import flag
 
 Record = dict[str, Any]
+Panels = dict[str, dict[str, list[np.ndarray]]]  # title -> label -> each seed's (x, y) points
 POINTS = 40  # on a curve
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
 
@@ -118,17 +119,19 @@ def table(records: list[Record]) -> str:
     return "\n".join(lines)
 
 
-def draw(panels: dict[str, dict[str, list[np.ndarray]]], x_label: str, y_label: str, path: Path) -> None:
-    """title -> label -> each seed's (x, y) points. Seeds are thin; their mean is thick, ± one standard error."""
+def draw(panels: Panels, x_label: str, y_label: str, path: Path, levels: dict[str, float] | None = None) -> None:
+    """Seeds are thin; their mean is thick, ± one standard error. A panel whose title is in `levels` gets that line."""
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = -(-len(panels) // columns)
     figure = import_extra("matplotlib.figure", "bench").Figure((4.4 * columns, 3.2 * rows), layout="constrained")
-    labels = list(dict.fromkeys(label for lines in panels.values() for label in lines))
+    labels = sorted({label for lines in panels.values() for label in lines}, key=lambda label: ("," in label, label))
     legend = {}
     for place, (title, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place, title=title, xlabel=x_label, ylabel=y_label)
         axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "bench").EngFormatter(sep=""))
+        if levels and title in levels:
+            axes.axhline(levels[title], color="grey", linestyle="--", linewidth=1)
         for label, curves in lines.items():
             colour, curves = COLOURS[labels.index(label) % len(COLOURS)], [curve for curve in curves if len(curve)]
             if not curves:
@@ -157,14 +160,14 @@ def plot_curves(records: list[Record], axis: str, path: Path) -> None:
     draw(panels, axis, "training return", path)
 
 
-def plot_tags(records: list[Record], tags: tuple[str, ...], path: Path) -> None:
+def plot_tags(records: list[Record], tags: tuple[str, ...], path: Path, levels: dict[str, float] | None = None) -> None:
     lines = {f"{label}, {env}": runs for env, labels in grouped(records).items() for label, runs in labels.items()}
     if missing := [tag for tag in tags if not any(tag in run["tags"] for run in records)]:
         raise UsageError(f"no run has the tag {missing[0]}: check --tags against TensorBoard")
     panels = {
         tag: {k: [np.array(run["tags"].get(tag, [])) for run in runs] for k, runs in lines.items()} for tag in tags
     }
-    draw(panels, "steps", "", path)
+    draw(panels, "steps", "", path, levels)
 
 
 def main(paths: tyro.conf.Positional[list[Path]], out: Path = Path("runs/report"), tags: tuple[str, ...] = ()) -> None:
