@@ -49,8 +49,8 @@ GROUPS = {
         Row("ppo_kwng.py", "ppo_kwng", f"{KWNG} --dual-steps 3", ("SB3 PPO",)),
         Row("ppo_kwng.py, T 25", "ppo_kwng", f"{KWNG} --dual-steps 25", ("SB3 PPO",)),
         Row("ppo_kwng.py, EnvPool", "ppo_kwng", f"{KWNG} --dual-steps 3 --vector envpool", ("SB3 PPO",)),
-        Row("ppo_kl.py", "ppo_kl", f"{PPO} --compile", ("SB3 PPO",)),
-        Row("ppo_kl.py, eager", "ppo_kl", f"{PPO} --no-compile", ("SB3 PPO",)),
+        Row("ppo_kl.py", "ppo_kl", PPO, ("SB3 PPO",)),
+        Row("ppo_kl.py, compiled", "ppo_kl", f"{PPO} --compile", ("SB3 PPO",)),
     ]),
     "trpo": (2048, [Row("trpo.py", "trpo", TRPO, ("sb3-contrib TRPO",))]),
     "td3": (150, [

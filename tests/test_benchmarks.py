@@ -8,7 +8,7 @@ import race
 import report
 import speed
 import sweep
-from helpers import ENVIRON, ROOT, SCRIPTS, assert_same_run, final_return, finish, launch, tiny, train, words
+from helpers import ENVIRON, ROOT, SHIPPED, assert_same_run, final_return, finish, launch, tiny, train, words
 
 from common.errors import TrainingError, UsageError
 
@@ -72,6 +72,6 @@ def test_the_race_ends_when_twenty_episodes_average_the_goal():
 
 
 def test_every_script_has_a_speed_row_and_the_docs_tables_are_the_datas():
-    assert {row.script for _, rows in speed.GROUPS.values() for row in rows} == set(SCRIPTS) == set(publish.SCRIPTS)
+    assert {row.script for _, rows in speed.GROUPS.values() for row in rows} == set(SHIPPED) == set(publish.SCRIPTS)
     for page, text in publish.pages().items():
         assert page.read_text(encoding="utf-8") == text, "run benchmarks/publish.py"

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch._lazy
 import torch._lazy.ts_backend
-from helpers import SCRIPTS, load, play, resume, saved, train
+from helpers import SCRIPTS, SHIPPED, load, play, resume, saved, train
 
 from common.device import compiled
 from common.run import Run
@@ -56,7 +57,7 @@ def leaves(result):
     return [leaf for leaf in torch.utils._pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
-@pytest.mark.parametrize(("name", "function"), [(name, f) for name in SCRIPTS for f in SYNC_FREE[name]])
+@pytest.mark.parametrize(("name", "function"), [(name, f) for name in SYNC_FREE for f in SYNC_FREE[name]])
 def test_on_meta_where_a_sync_or_a_stray_cpu_tensor_raises(name, function, monkeypatch):
     real, args, kwargs = last_arguments(name, function, monkeypatch)
     results = leaves(real(*moved(args, "meta"), **moved(kwargs, "meta")))
@@ -99,13 +100,14 @@ def test_a_whole_run_on_lazy_which_refuses_cpu_tensors(name, lazy, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [SCRIPTS[0], "ppo_kl", *(pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS[2:])]
+    "name", [SCRIPTS[0], "ppo_kl", *(pytest.param(n, marks=pytest.mark.slow) for n in SHIPPED[2:])]
 )
-def test_compiled_and_eager_agree(name, monkeypatch):
+def test_compiled_and_eager_agree(name, monkeypatch, capsys):
     torch._dynamo.reset()
     real, args, _ = last_arguments(name, PURE[name], monkeypatch)
-    fast = torch.compile(real, fullgraph=True, dynamic=False, options={"compile_threads": 1})
-    torch.testing.assert_close(leaves(fast(*args)), leaves(real(*args)), atol=1e-3, rtol=1e-3)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
+    torch.testing.assert_close(leaves(compiled(real, True)(*args)), leaves(real(*args)), atol=1e-3, rtol=1e-3)
+    assert "Cannot compile" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", [SCRIPTS[0], *(pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS[1:5])])
@@ -136,7 +138,7 @@ def test_cuda_trains_resumes_and_plays_anywhere(name, compile):
 
 
 @pytest.mark.gpu
-@each_script
+@pytest.mark.parametrize("name", SHIPPED)
 def test_cuda_agrees_with_the_cpu(name, monkeypatch):
     real, args, _ = last_arguments(name, PURE[name], monkeypatch)
     on_gpu = [leaf.cpu() for leaf in leaves(real(*moved(args, "cuda")))]
@@ -144,7 +146,7 @@ def test_cuda_agrees_with_the_cpu(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "function"), [(name, f) for name in SCRIPTS for f in SYNC_FREE[name]])
+@pytest.mark.parametrize(("name", "function"), [(name, f) for name in SYNC_FREE for f in SYNC_FREE[name]])
 def test_cuda_never_syncs(name, function, monkeypatch):
     real, args, kwargs = last_arguments(name, function, monkeypatch, cuda=True)
     torch.cuda.set_sync_debug_mode("error")

@@ -16,6 +16,7 @@ import toy_envs
 from helpers import (
     ROOT,
     SCRIPTS,
+    SHIPPED,
     VECTORISED,
     assert_same_run,
     files,
@@ -279,7 +280,7 @@ def test_numbered_checkpoints_can_be_played(name):
     assert np.mean(play(name, first, episodes=2)) == evaluations["mean_return"][0]
 
 
-@each_script
+@pytest.mark.parametrize("name", SHIPPED)
 def test_format_1_still_opens(name, monkeypatch):
     """The fixtures are run folders as format 1 wrote them. Never regenerate them: add a migration."""
     shutil.copytree(ROOT / "tests/fixtures/format_1" / name, "run")

@@ -13,7 +13,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, assert_same_run, finish, launch, load, saved, scalars, spy, tiny, train, words
+from helpers import (
+    ROOT,
+    SCRIPTS,
+    SHIPPED,
+    assert_same_run,
+    finish,
+    launch,
+    load,
+    saved,
+    scalars,
+    spy,
+    tiny,
+    train,
+    words,
+)
 
 from common.run import Run
 
@@ -49,7 +63,7 @@ def test_twice_and_from_a_thread_with_nothing_left_behind(name, tmp_path):
     assert_same_run(first, second)
 
 
-@each_script
+@pytest.mark.parametrize("name", SHIPPED)
 def test_a_renamed_copy_with_a_new_flag_loss_and_metric(name, tmp_path, monkeypatch):
     source = (ROOT / f"{name}.py").read_text()
     for old, new in [
@@ -111,7 +125,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--target", "site"]
     subprocess.run([*pip, "./source"], check=True)
     shutil.rmtree("source")
-    assert {f"{name}.py" for name in SCRIPTS} <= set(os.listdir("site"))
+    assert {f"{name}.py" for name in SHIPPED} <= set(os.listdir("site"))
     shutil.copy("site/ppo_kwng.py", "mine.py")
     outside = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     flags = words(tiny("ppo_kwng", env_id="Pendulum-v1", run_dir="run"))
