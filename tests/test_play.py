@@ -24,6 +24,7 @@ def test_short_and_long_episodes_count_equally(monkeypatch):
 
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs libosmesa6")
 def test_a_headless_video_of_mujoco():
+    pytest.importorskip("imageio_ffmpeg")
     imageio = pytest.importorskip("imageio.v2")
     train("ppo_kwng", "run", env_id="Hopper-v4", max_episode_steps=6)
     status, _, err = finish(launch("ppo_kwng", dict(play="run", capture_video=True, episodes=1), env=HEADLESS))
@@ -35,6 +36,7 @@ def test_a_headless_video_of_mujoco():
 
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs libosmesa6")
 def test_the_camera_follows_a_robot_that_has_run_away():
+    pytest.importorskip("imageio_ffmpeg")
     imageio = pytest.importorskip("imageio.v2")
     Path("far.py").write_text(
         "import gymnasium\n"
