@@ -59,7 +59,7 @@ def compiled(function: Callable[_Params, _Result], enabled: bool, dynamic: bool 
             return chosen(*args, **kwargs)
         say(f"Compiling {function.__name__}, up to a minute the first time. To edit and debug, use --no-compile.")
         # On the CPU, calling the kernels from C++ instead of Python both compiles and runs faster.
-        options = {"compile_threads": 1, "cpp_wrapper": not torch.cuda.is_available()}
+        options: dict[str, Any] = {"compile_threads": 1, "cpp_wrapper": not torch.cuda.is_available()}
         try:
             chosen = torch.compile(function, dynamic=dynamic, options=options)
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own code
