@@ -82,8 +82,8 @@ def lazy(monkeypatch):
 
         return call
 
-    # Two faults of this back end: a Python float can turn a product into float64, and splits come back on the CPU.
-    for name in ("__mul__", "__rmul__", "__truediv__"):
+    # Two faults of this back end: a Python float can turn a result into float64, and splits come back on the CPU.
+    for name in ("__mul__", "__rmul__", "__truediv__", "__rsub__"):
         monkeypatch.setattr(torch.Tensor, name, in_float32(getattr(torch.Tensor, name)))
     monkeypatch.setattr(torch.Tensor, "split", split)
     monkeypatch.setattr(torch.Tensor, "chunk", lambda tensor, count, dim=0: tensor.tensor_split(count, dim))

@@ -203,9 +203,8 @@ def test_a_changed_embedding_needs_no_other_edit(monkeypatch):
 @pytest.mark.parametrize("flags", [{}, dict(wasserstein="exact", kwng_bandwidth="sqrt", kwng_float64=True)], ids=str)
 def test_it_learns(flags):
     flags = flags | dict(
-        total_timesteps=4096, hidden_size=32, num_envs=8, num_steps=16, update_epochs=4, learning_rate=0.01, gamma=0.5
+        total_timesteps=4096, hidden_size=32, num_envs=8, num_steps=16, update_epochs=4, learning_rate=3e-3, gamma=0.5
     )
-    env = {"distractors": 3}  # the natural gradient needs more kinds of state than it has basis points
-    assert (
-        final_return(train("ppo_kwng", "run", env, env_id="toy_envs:Aim-v0", eval_every=0, **flags)) > 2.5
-    )  # blind: 2
+    env = {"distractors": 8}  # the natural gradient needs more kinds of state than it has basis points
+    folder = train("ppo_kwng", "run", env, env_id="toy_envs:Aim-v0", eval_every=0, **flags)
+    assert final_return(folder) > 2.5  # a blind policy gets 2
