@@ -33,7 +33,7 @@ from common.cluster import ray_session
 from common.device import compiled, pick_device
 from common.env import PlainEnv, Sizes, derive_seed, make_env, require_finite
 from common.errors import TrainingError, UsageError, exit_status
-from common.flags import Count, Fraction, NonNegative, RunArgs, Whole, parse, resolve, restore
+from common.flags import Count, Fraction, NonNegative, Positive, RunArgs, Whole, parse, resolve, restore
 from common.logger import Episode
 from common.play import play_episodes
 from common.run import Run
@@ -64,8 +64,10 @@ class Args(RunArgs):
     """a β for each gene, which is taken from either side; one β for the genome; or a copy of one parent"""
     crossover_eta: NonNegative = 20.0
     """η: the larger, the nearer a child's gene is to a parent's"""
-    mutation_std: NonNegative = 0.1
-    """σ, the spread of the noise that is added to every gene, at the start"""
+    mutation_std: NonNegative = 0.8
+    """σ, the spread of the noise that is added to every gene of the first child, at the start"""
+    mutation_range: Positive = 16.0
+    """the first child's σ over the last child's; 1 gives all children the same"""
     mutation_decay: Fraction = 0.8
     """the share of σ that is gone by the end of the budget; it falls linearly"""
 
@@ -233,9 +235,12 @@ def breed(parents: Tensor, task: Task, args: Args) -> Tensor:
 
 
 def plan(generation: int, step: int, args: Args) -> list[Task]:
-    """The episodes of a generation: the children's, then the leaders'."""
-    tasks, std = [], args.mutation_std * (1 - args.mutation_decay * step / args.total_timesteps)
-    for child in range(args.num_children):
+    """The episodes of a generation: the children's, then the leaders'.
+
+    σ falls from child to child in equal ratios: the bold ones can leave a poor gait while the timid ones refine it.
+    """
+    tasks, boldest = [], args.mutation_std * (1 - args.mutation_decay * step / args.total_timesteps)
+    for child, std in enumerate(boldest / np.geomspace(1, args.mutation_range, args.num_children)):
         seed = derive_seed(args.seed, generation, child)
         first, second = np.random.default_rng([seed, 1]).choice(args.num_parents, 2, replace=False).tolist()
         tasks += [Task(first, second, seed, derive_seed(seed, n), std) for n in range(args.child_episodes)]

@@ -53,6 +53,16 @@ def test_each_kind_of_crossover_and_the_mutation():
     assert all(task.first != task.second for task in ga.plan(0, 0, ga.Args(num_parents=2, num_leaders=1)))
 
 
+@pytest.mark.parametrize(
+    ("children", "ratio", "expected"), [(3, 16, [0.6, 0.15, 0.0375]), (2, 1, [0.6, 0.6]), (1, 16, [0.6])]
+)
+def test_sigma_falls_from_child_to_child_in_equal_ratios(children, ratio, expected):
+    args = ga.Args(
+        num_children=children, mutation_std=0.8, mutation_range=ratio, mutation_decay=0.5, total_timesteps=100
+    )
+    assert [task.mutation_std for task in ga.plan(0, 50, args)[:children]] == pytest.approx(expected)
+
+
 def test_selection_keeps_the_champion_and_gives_ties_to_children():
     assert ga.select(np.array([1.0, 5, 3]), np.array([3.0, 0, 9]), champion=1) == [1, 5, 3]
     assert ga.select(np.zeros(3), np.zeros(4), champion=0) == [0, 3, 4]
