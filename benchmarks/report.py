@@ -123,7 +123,8 @@ def draw(panels: Panels, x_label: str, y_label: str, path: Path, levels: dict[st
     """Seeds are thin; their mean is thick, ± one standard error. A panel whose title is in `levels` gets that line."""
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = -(-len(panels) // columns)
-    figure = import_extra("matplotlib.figure", "bench").Figure((4.4 * columns, 3.2 * rows), layout="constrained")
+    size = (4.4 * columns, 3.2 * rows) if columns > 1 else (8, 4.4)  # a lone panel must be as wide as its legend
+    figure = import_extra("matplotlib.figure", "bench").Figure(size, layout="constrained")
     labels = sorted({label for lines in panels.values() for label in lines}, key=lambda label: ("," in label, label))
     legend = {}
     for place, (title, lines) in enumerate(panels.items(), 1):
