@@ -14,9 +14,7 @@ import pytest
 import torch
 import toy_envs
 from helpers import (
-    ROOT,
     SCRIPTS,
-    SHIPPED,
     VECTORISED,
     assert_same_run,
     files,
@@ -27,7 +25,6 @@ from helpers import (
     resume,
     saved,
     scalars,
-    spy,
     table,
     tiny,
     train,
@@ -278,15 +275,3 @@ def test_numbered_checkpoints_can_be_played(name):
     evaluations = table(folder / "eval.tsv")
     first = folder / f"checkpoint_{evaluations['step'][0]:.0f}.pt"
     assert np.mean(play(name, first, episodes=2)) == evaluations["mean_return"][0]
-
-
-@pytest.mark.parametrize("name", SHIPPED)
-def test_format_1_still_opens(name, monkeypatch):
-    """The fixtures are run folders as format 1 wrote them. Never regenerate them: add a migration."""
-    shutil.copytree(ROOT / "tests/fixtures/format_1" / name, "run")
-    assert saved("run")["format"] == 1
-    assert np.mean(play(name, "run", episodes=2)) == pytest.approx(table("run/eval.tsv")["mean_return"][-1], abs=1e-3)
-    before, notices = table("run/episodes.tsv")["return"], spy(monkeypatch, load("common.run"), "say")
-    after = table(resume(name, "run", total_timesteps=160) / "episodes.tsv")["return"]
-    assert len(after) > len(before) and (after[: len(before)] == before).all()
-    assert not any("afresh" in arguments[0] for arguments, _ in notices)

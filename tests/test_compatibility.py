@@ -1,0 +1,121 @@
+"""What was released keeps working: its scripts, flags, signatures and run folders.
+
+The archive is `git archive` of the released scripts and `common/`. Like the run folders beside it, it is never redone:
+a later release adds its own.
+"""
+
+import ast
+import dataclasses
+import inspect
+import shutil
+import sys
+import tarfile
+import types
+from typing import Literal, get_args, get_origin, get_type_hints
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, SHIPPED, load, play, resume, saved, scalars, spy, table, tiny
+
+with tarfile.open(ROOT / "tests/fixtures/released_98fdcc2.tar.gz") as archive:
+    SOURCES = {
+        member.name.removesuffix(".py").replace("/", "."): archive.extractfile(member).read().decode()
+        for member in archive
+        if member.isfile() and "__init__" not in member.name
+    }
+each_script = pytest.mark.parametrize("name", SHIPPED)
+
+
+def released(name):
+    """A released script, unedited, on today's `common/`."""
+    module = sys.modules[f"released_{name}"] = types.ModuleType(f"released_{name}")
+    exec(compile(SOURCES[name], f"released {name}.py", "exec"), vars(module))
+    return module
+
+
+def released_folder(name, folder):
+    return shutil.copytree(ROOT / "tests/fixtures/format_1" / name, folder)
+
+
+def assert_accepts_the_same(definition, function):
+    """The old parameters come first, by the same names; what was optional still is, and so is all that is new."""
+    old = [argument.arg for argument in definition.args.args if argument.arg != "self"]
+    required = len(old) - len(definition.args.defaults)
+    today = [parameter for parameter in inspect.signature(function).parameters.values() if parameter.name != "self"]
+    assert [parameter.name for parameter in today[: len(old)]] == old, definition.name
+    for parameter in today[required:]:
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        assert variadic or parameter.default is not parameter.empty, f"{definition.name}: {parameter.name}"
+
+
+def assert_still_there(definitions, owner):
+    for node in definitions:
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            assert node.targets[0].id.startswith("_") or hasattr(owner, node.targets[0].id), node.targets[0].id
+        if not isinstance(node, ast.FunctionDef | ast.ClassDef) or (node.name[0] == "_" and node.name != "__init__"):
+            continue
+        today = getattr(owner, node.name)
+        if isinstance(node, ast.ClassDef):
+            assert_still_there(node.body, today)
+            if hasattr(today, "_fields"):  # programs unpack these
+                assert list(today._fields) == [line.target.id for line in node.body if isinstance(line, ast.AnnAssign)]
+        elif callable(today):
+            assert_accepts_the_same(node, today)
+
+
+@pytest.mark.parametrize("module", SOURCES)
+def test_released_names_accept_their_released_arguments(module):
+    assert_still_there(ast.parse(SOURCES[module]).body, load(module))
+
+
+@each_script
+def test_released_flags_keep_their_types_and_choices(name):
+    def flags(module):
+        return {field.name for field in dataclasses.fields(module.Args)}
+
+    old, today = (get_type_hints(module.Args) for module in (released(name), load(name)))
+    assert set(saved(released_folder(name, "run"))["args"]) <= flags(load(name))
+    for flag in flags(released(name)):
+        if get_origin(old[flag]) is Literal:
+            assert set(get_args(old[flag])) <= set(get_args(today[flag])), flag
+        else:
+            assert old[flag] == today[flag], flag
+
+
+@each_script
+def test_a_released_script_trains_resumes_and_plays(name):
+    script = released(name)
+    known = {field.name for field in dataclasses.fields(script.Args)}
+    flags = {flag: value for flag, value in tiny(name, run_dir="run").items() if flag in known}
+    script.train(script.Args(**flags))
+    script.train(script.Args(resume="run", total_timesteps=160))
+    assert saved("run")["step"] > 140
+    returns = script.play(script.Args(play="run", episodes=2))
+    assert np.mean(returns) == table("run/eval.tsv")["mean_return"][-1]
+    assert play(name, "run", episodes=2) == returns
+
+
+@each_script
+def test_format_1_still_opens(name, monkeypatch):
+    assert saved(released_folder(name, "run"))["format"] == 1
+    assert np.mean(play(name, "run", episodes=2)) == pytest.approx(table("run/eval.tsv")["mean_return"][-1], abs=1e-3)
+    before, notices = table("run/episodes.tsv")["return"], spy(monkeypatch, load("common.run"), "say")
+    after = table(resume(name, "run", total_timesteps=160) / "episodes.tsv")["return"]
+    assert len(after) > len(before) and (after[: len(before)] == before).all()
+    assert not any("afresh" in arguments[0] for arguments, _ in notices)
+
+
+@each_script
+def test_a_released_run_goes_on_as_the_algorithm_that_it_was(name):
+    """Today's script and the released one go on from the same folder, and agree to the bit. Today's stops midway."""
+    script = released(name)
+    for folder, module in (("then", script), ("now", load(name))):
+        released_folder(name, folder)
+        for budget in (128, 192):
+            module.train(module.Args(resume=folder, total_timesteps=budget))
+    then, now = saved("then")["state"], saved("now")["state"]
+    assert then.keys() <= now.keys()
+    torch.testing.assert_close(now["agent"], then["agent"], atol=0, rtol=0)
+    assert table("now/episodes.tsv")["return"].tolist() == table("then/episodes.tsv")["return"].tolist()
+    assert scalars("then").keys() <= scalars("now").keys()
