@@ -15,7 +15,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -23,22 +22,52 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint import load_checkpoint, load_weights
-from common.device import can_fuse, compiled, pick_device
-from common.env import Sizes
-from common.errors import UsageError, exit_status
-from common.flags import Count, Fraction, NonNegative, Positive, VectorArgs, parse, resolve, restore
+from common import harness
 from common.gae import gae
-from common.play import play_episodes
-from common.run import Run
-from common.stats import RewardScaler, RunningStats
-from common.vector import Envs
+from common.harness import Count, Fraction, NonNegative, Positive
+from common.stats import RewardScaler, RunningStats, explained_variance
 
 ALGORITHM = "ppo_kl"
 
 
 @dataclass
-class Args(VectorArgs):
+class Args(harness.VectorArgs):
+    # PPO
+    num_minibatches: Count = 8
+    """minibatches in an epoch"""
+    update_epochs: Count = 10
+    """passes over each rollout"""
+    norm_adv: bool = True
+    """standardise the advantages of each minibatch"""
+    clip: bool = True
+    """clip the probability ratio"""
+    clip_coef: Positive = 0.2
+    """how far the probability ratio may leave 1"""
+    clip_vloss: bool = False
+    """clip the value's change as well"""
+    vf_coef: NonNegative = 0.5
+    """c_v, the weight of the value loss"""
+    ent_coef: NonNegative = 0.01
+    """c_e, the weight of the entropy bonus"""
+
+    # KL penalty
+    kl_penalty: bool = True
+    """penalise the KL divergence from the policy that collected the batch"""
+    kl_coef: Positive = 0.2
+    """β at the start"""
+    target_kl: Positive = 0.01
+    """the divergence that β steers towards"""
+
+    # Optimizer
+    learning_rate: Positive = 6e-4
+    """Adam's step size at the start"""
+    critic_learning_rate: NonNegative = 0.0
+    """the critic's; with 0, and on images, it is --learning-rate"""
+    anneal_lr: bool = True
+    """lower the step sizes linearly to 0"""
+    max_grad_norm: Positive = 0.5
+    """the bound on the gradient's norm"""
+
     # Rollouts
     num_envs: Count = 16
     """environments stepped side by side"""
@@ -71,39 +100,16 @@ class Args(VectorArgs):
     critic: bool = True
     """learn V(s); without it the advantage is the discounted return"""
 
-    # PPO
-    num_minibatches: Count = 8
-    """minibatches in an epoch"""
-    update_epochs: Count = 10
-    """passes over each rollout"""
-    norm_adv: bool = True
-    """standardise the advantages of each minibatch"""
-    clip: bool = True
-    """clip the probability ratio"""
-    clip_coef: Positive = 0.2
-    """how far the probability ratio may leave 1"""
-    clip_vloss: bool = False
-    """clip the value's change as well"""
-    vf_coef: NonNegative = 0.5
-    """the weight of the value loss"""
-    ent_coef: NonNegative = 0.01
-    """the weight of the entropy bonus"""
+    # What a run that was saved without this flag goes on with
+    WHEN_UNSAVED = {"critic_learning_rate": 0.0}
 
-    # Optimizer
-    learning_rate: Positive = 6e-4
-    """the step size at the start"""
-    anneal_lr: bool = True
-    """lower the learning rate linearly to 0"""
-    max_grad_norm: Positive = 0.5
-    """the bound on the gradient's norm"""
+    def worth_compiling(self) -> bool:
+        """Unless --compile or --no-compile is given, compile where the run has gradient steps enough to repay it."""
+        rollouts = self.total_timesteps / (self.num_envs * self.num_steps)
+        return rollouts * self.update_epochs * self.num_minibatches > 30_000
 
-    # KL penalty
-    kl_penalty: bool = True
-    """penalise the KL divergence from the policy that collected the batch"""
-    kl_coef: Positive = 0.2
-    """β at the start"""
-    target_kl: Positive = 0.01
-    """the divergence that β steers towards"""
+
+# ---- The networks
 
 
 class Gaussian:
@@ -116,21 +122,28 @@ class Gaussian:
 
     @staticmethod
     def mode(policy: Tensor) -> Tensor:
-        return policy.chunk(2, -1)[0]
+        mean, _ = policy.chunk(2, -1)
+        return mean
 
     @staticmethod
     def log_prob(policy: Tensor, actions: Tensor) -> Tensor:
         mean, log_std = policy.chunk(2, -1)
-        return (-0.5 * ((actions - mean) / log_std.exp()) ** 2 - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        standardised = (actions - mean) / log_std.exp()
+        return (-0.5 * standardised**2 - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
 
     @staticmethod
     def entropy(policy: Tensor) -> Tensor:
-        return (policy.chunk(2, -1)[1] + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+        _, log_std = policy.chunk(2, -1)
+        return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
 
     @staticmethod
     def kl(old: Tensor, new: Tensor) -> Tensor:
-        (old_mean, old_log_std), (mean, log_std) = old.chunk(2, -1), new.chunk(2, -1)
-        spread = ((2 * old_log_std).exp() + (old_mean - mean) ** 2) / (2 * log_std).exp()
+        """KL(old‖new) = Σ log(σ/σ_old) + (σ_old² + (μ_old − μ)²)/2σ² − ½"""
+        old_mean, old_log_std = old.chunk(2, -1)
+        mean, log_std = new.chunk(2, -1)
+        squared_distance = (2 * old_log_std).exp() + (old_mean - mean) ** 2
+        variance = (2 * log_std).exp()
+        spread = squared_distance / variance
         return (log_std - old_log_std + 0.5 * (spread - 1)).sum(-1)
 
 
@@ -139,7 +152,9 @@ class Categorical:
 
     @staticmethod
     def sample(policy: Tensor) -> Tensor:
-        return (policy - (-torch.rand_like(policy).log()).log()).argmax(-1)  # the Gumbel-max trick: no host sync
+        """The Gumbel-max trick, for which a GPU need not wait for the host."""
+        gumbel_noise = -(-torch.rand_like(policy).log()).log()
+        return (policy + gumbel_noise).argmax(-1)
 
     @staticmethod
     def mode(policy: Tensor) -> Tensor:
@@ -147,7 +162,8 @@ class Categorical:
 
     @staticmethod
     def log_prob(policy: Tensor, actions: Tensor) -> Tensor:
-        return policy.log_softmax(-1).gather(-1, actions[:, None]).squeeze(-1)
+        log_probs = policy.log_softmax(-1)
+        return log_probs.gather(-1, actions[:, None]).squeeze(-1)
 
     @staticmethod
     def entropy(policy: Tensor) -> Tensor:
@@ -155,15 +171,9 @@ class Categorical:
 
     @staticmethod
     def kl(old: Tensor, new: Tensor) -> Tensor:
-        return (old.softmax(-1) * (old.log_softmax(-1) - new.log_softmax(-1))).sum(-1)
-
-
-def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequential:
-    activation = nn.Tanh if args.activation == "tanh" else nn.ReLU
-    layers: list[nn.Module] = []
-    for width in [inputs] + [args.hidden_size] * (args.num_layers - 1):
-        layers += [orthogonal(nn.Linear(width, args.hidden_size), math.sqrt(2)), activation()]
-    return nn.Sequential(*layers, orthogonal(nn.Linear(args.hidden_size, outputs), output_gain))
+        """KL(old‖new) = Σ p_old·log(p_old/p)"""
+        log_ratios = old.log_softmax(-1) - new.log_softmax(-1)
+        return (old.softmax(-1) * log_ratios).sum(-1)
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
@@ -172,16 +182,33 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
     return layer
 
 
+def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequential:
+    network = nn.Sequential()
+    for _ in range(args.num_layers):
+        network.append(orthogonal(nn.Linear(inputs, args.hidden_size), math.sqrt(2)))
+        network.append(nn.Tanh() if args.activation == "tanh" else nn.ReLU())
+        inputs = args.hidden_size
+    return network.append(orthogonal(nn.Linear(inputs, outputs), output_gain))
+
+
 class NatureCNN(nn.Module):
     """uint8 images (batch, channels, height, width) -> (batch, 512), as in Mnih et al. (2015)."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.layers = nn.Sequential()
-        for inputs, outputs, kernel, stride in [(shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]:
-            self.layers.extend([orthogonal(nn.Conv2d(inputs, outputs, kernel, stride), math.sqrt(2)), nn.ReLU()])
+        gain = math.sqrt(2)
+        self.layers = nn.Sequential(
+            orthogonal(nn.Conv2d(shape[0], 32, kernel_size=8, stride=4), gain),
+            nn.ReLU(),
+            orthogonal(nn.Conv2d(32, 64, kernel_size=4, stride=2), gain),
+            nn.ReLU(),
+            orthogonal(nn.Conv2d(64, 64, kernel_size=3, stride=1), gain),
+            nn.ReLU(),
+            nn.Flatten(),
+        )
         width = self.layers(torch.zeros(1, *shape)).numel()
-        self.layers.extend([nn.Flatten(), orthogonal(nn.Linear(width, 512), math.sqrt(2)), nn.ReLU()])
+        self.layers.append(orthogonal(nn.Linear(width, 512), gain))
+        self.layers.append(nn.ReLU())
 
     def forward(self, images: Tensor) -> Tensor:
         # In chunks, so that a whole rollout never exists as floats.
@@ -208,15 +235,18 @@ class BoundedLogStd(nn.Module):
 
     def forward(self, outputs: Tensor) -> Tensor:
         mean, log_std = outputs.chunk(2, -1)
-        return torch.cat([mean, (log_std + self.start).clamp(-5, 2)], dim=-1)
+        log_std = (log_std + self.start).clamp(-5, 2)
+        return torch.cat([mean, log_std], dim=-1)
 
 
 class Agent(nn.Module):
     """A policy, a critic V(s), and the statistics of the observations. On images the two share one CNN."""
 
-    def __init__(self, sizes: Sizes, args: Args) -> None:
+    def __init__(self, sizes: harness.Sizes, args: Args) -> None:
         super().__init__()
-        self.sizes, self.norm_obs, self.clip_obs = sizes, args.norm_obs, args.clip_obs
+        self.sizes = sizes
+        self.norm_obs = args.norm_obs and not sizes.image
+        self.clip_obs = args.clip_obs
         self.obs_stats = RunningStats(() if sizes.image else sizes.obs_shape)
         self.distribution = Categorical if sizes.discrete else Gaussian
         self.encoder = NatureCNN(sizes.obs_shape) if sizes.image else nn.Identity()
@@ -229,26 +259,29 @@ class Agent(nn.Module):
         if sizes.discrete:
             self.actor = head(sizes.act_dim, 0.01)
         elif args.state_dependent_std:
-            self.actor = head(2 * sizes.act_dim, 0.01).append(BoundedLogStd(args.init_log_std))
+            self.actor = head(2 * sizes.act_dim, 0.01)
+            self.actor.append(BoundedLogStd(args.init_log_std))
         else:
-            self.actor = head(sizes.act_dim, 0.01).append(FreeLogStd(sizes.act_dim, args.init_log_std))
+            self.actor = head(sizes.act_dim, 0.01)
+            self.actor.append(FreeLogStd(sizes.act_dim, args.init_log_std))
         self.critic = head(1, 1.0) if args.critic else None
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The policy, (batch, parameters), and V, (batch,), which is 0 without a critic."""
         features = self.encoder(obs)
-        values = self.critic(features).squeeze(-1) if self.critic is not None else features.new_zeros(len(obs))
+        values = features.new_zeros(len(obs)) if self.critic is None else self.critic(features).squeeze(-1)
         return self.actor(features), values
+
+    def normalize(self, obs: np.ndarray) -> np.ndarray:
+        if self.sizes.image:  # they stay uint8
+            return obs
+        return self.obs_stats.normalize(obs, self.clip_obs) if self.norm_obs else np.asarray(obs, np.float32)
 
     def observe(self, obs: np.ndarray, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them. Only training lets the statistics `learn`."""
-        if self.sizes.image:  # stored as uint8
-            return torch.as_tensor(obs, device=next(self.parameters()).device)
-        if self.norm_obs:
-            if learn:
-                self.obs_stats.update(obs)
-            obs = self.obs_stats.normalize(obs, self.clip_obs)
-        return torch.as_tensor(obs, dtype=torch.float32, device=next(self.parameters()).device)
+        if learn and self.norm_obs:
+            self.obs_stats.update(obs)
+        return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(self.encoder(obs)))
@@ -261,6 +294,9 @@ class Agent(nn.Module):
         return self.sizes.stretch(actions.cpu().numpy())
 
 
+# ---- Rollouts
+
+
 class Batch(NamedTuple):
     obs: Tensor  # (batch, obs)
     actions: Tensor  # (batch, act), or (batch,) if discrete
@@ -269,71 +305,101 @@ class Batch(NamedTuple):
     advantages: Tensor  # (batch,)
 
 
+@torch.no_grad()
+def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
+    """Play --num-steps in every environment, then work out the values and advantages in one batch."""
+    shape = (args.num_steps, args.num_envs)
+    rewards = np.zeros(shape)
+    terminated = np.zeros(shape, bool)
+    done = np.zeros(shape, bool)  # terminated, or cut off by a time limit
+    next_obs = np.zeros(shape + envs.obs.shape[1:], envs.obs.dtype)  # where each action led, even at an episode's end
+    obs = [agent.observe(envs.obs)]  # these two lists are on the device
+    actions = []
+
+    for t in range(args.num_steps):
+        actions.append(agent.sample(obs[t]))
+        step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
+        obs.append(agent.observe(envs.obs, learn=True))
+        # By the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
+        next_obs[t] = agent.normalize(step.next_obs)
+        rewards[t] = step.reward
+        terminated[t] = step.terminated
+        done[t] = step.terminated | step.truncated
+
+    if args.norm_reward:
+        rewards = scale_rewards(rewards, done)
+    batch_obs = torch.cat(obs[:-1])  # (steps·envs, obs)
+    device = batch_obs.device
+    policy, values = agent(batch_obs)
+    _, next_values = agent(torch.as_tensor(next_obs, device=device).flatten(0, 1))
+    advantages = gae(
+        rewards=torch.as_tensor(rewards, dtype=torch.float32, device=device),
+        values=values.view(shape),
+        next_values=next_values.view(shape),
+        terminated=torch.as_tensor(terminated, device=device),
+        done=torch.as_tensor(done, device=device),
+        gamma=args.gamma,
+        lam=args.gae_lambda if args.critic else 1.0,  # with V = 0 and λ = 1, GAE is the discounted return
+    )
+    return Batch(batch_obs, torch.cat(actions), policy, values, advantages.flatten())
+
+
 # ---- PPO
 
 
 def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """−min(ρA, clip(ρ)·A) + β·KL(old‖new) + c_v·½(V − R)² − c_e·entropy on some rows, with ρ = π(a|s) / π_old(a|s)."""
-    obs, actions, old_policy, old_values, advantages = [column[rows] for column in batch]
-    policy, values = agent(obs)
-    distribution, clip, returns = agent.distribution, args.clip_coef, advantages + old_values
+    """−min(ρA, clip(ρ)·A) + β·KL(old‖new) + c_v·½(V − R)² − c_e·entropy on some rows; and what to log."""
+    minibatch = Batch(*[column[rows] for column in batch])
+    policy, values = agent(minibatch.obs)
+    distribution = agent.distribution
+    clip = args.clip_coef
+
+    advantages = minibatch.advantages
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    ratio = (distribution.log_prob(policy, actions) - distribution.log_prob(old_policy, actions)).exp()
+    old_log_prob = distribution.log_prob(minibatch.old_policy, minibatch.actions)
+    log_ratio = distribution.log_prob(policy, minibatch.actions) - old_log_prob
+    ratio = log_ratio.exp()  # ρ = π(a|s) / π_old(a|s)
     clipped_ratio = ratio.clamp(1 - clip, 1 + clip) if args.clip else ratio
     policy_loss = -torch.min(ratio * advantages, clipped_ratio * advantages).mean()
-    kl = distribution.kl(old_policy, policy).mean()
+    kl = distribution.kl(minibatch.old_policy, policy).mean()
 
+    returns = minibatch.advantages + minibatch.old_values
     errors = (values - returns) ** 2
     if args.clip_vloss:
-        errors = torch.max(errors, (values.clamp(old_values - clip, old_values + clip) - returns) ** 2)
+        clipped_values = values.clamp(minibatch.old_values - clip, minibatch.old_values + clip)
+        errors = torch.max(errors, (clipped_values - returns) ** 2)
     value_loss = 0.5 * errors.mean()
+
     entropy = distribution.entropy(policy).mean()
-    return policy_loss + beta * kl + args.vf_coef * value_loss - args.ent_coef * entropy, {
+    loss = policy_loss + beta * kl + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
         "losses/policy_loss": policy_loss.detach(),
         "losses/value_loss": value_loss.detach(),
         "losses/entropy": entropy.detach(),
+        "losses/approx_kl": (ratio - 1 - log_ratio).mean().detach(),
         "losses/clipfrac": ((ratio - 1).abs() > clip).float().mean(),
     }
 
 
+Loss = Callable[..., tuple[Tensor, dict[str, Tensor]]]
+
+
+def backpropagate(
+    loss_of: Loss, agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """Leave the loss's clipped gradient in each weight's `.grad`. This is the function that gets compiled."""
+    loss, logs = loss_of(agent, batch, rows, beta, args)
+    loss.backward()
+    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+    return logs
+
+
 def adapt_beta(beta: Tensor, kl: Tensor, target: float) -> Tensor:
-    """β·1.5 if KL > 2·target, and β/2 if KL < target/2. The bounds let it return from either end in a few rollouts."""
-    return torch.where(kl > 2 * target, 1.5 * beta, torch.where(kl < target / 2, beta / 2, beta)).clamp(1e-4, 1e2)
-
-
-# ---- Training
-
-
-@torch.no_grad()
-def collect(agent: Agent, envs: Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
-    """Play --num-steps in every environment, then work out the values and advantages in one batch."""
-    rollout, steps, seen = [], [], agent.observe(envs.obs)
-    for _ in range(args.num_steps):
-        action = agent.sample(seen)
-        steps.append(envs.step(agent.sizes.stretch(action.cpu().numpy())))
-        # Both by the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
-        seen_next, led_to = agent.observe(envs.obs, learn=True), agent.observe(steps[-1].next_obs)
-        rollout.append((seen, action, led_to))
-        seen = seen_next
-    obs, actions, next_obs = map(torch.cat, zip(*rollout, strict=True))
-    _, rewards, terminated, truncated = map(np.stack, zip(*steps, strict=True))
-
-    on_device = partial(torch.as_tensor, device=obs.device)
-    done = terminated | truncated  # (steps, envs), like the rewards
-    rewards = scale_rewards(rewards, done) if args.norm_reward else rewards
-    policy, values = agent(obs)
-    next_values = agent(next_obs)[-1]
-    advantages = gae(
-        on_device(rewards, dtype=torch.float32),
-        values.view(done.shape),
-        next_values.view(done.shape),
-        on_device(terminated),
-        on_device(done),
-        args.gamma,
-        args.gae_lambda if args.critic else 1.0,  # with V = 0 and λ = 1, GAE is the discounted return
-    )
-    return Batch(obs, actions, policy, values, advantages.flatten())
+    """β·1.5 if KL > 2·target, and β/2 if KL < target/2."""
+    beta = torch.where(kl > 2 * target, 1.5 * beta, beta)
+    beta = torch.where(kl < target / 2, beta / 2, beta)
+    return beta.clamp(1e-4, 1e2)  # so that it can return from either end in a few rollouts
 
 
 def update(
@@ -342,74 +408,78 @@ def update(
     beta: Tensor,
     batch: Batch,
     args: Args,
-    ppo_loss: Callable[..., tuple[Tensor, dict[str, Tensor]]] = ppo_loss,  # or compiled
+    ppo_loss: Loss = ppo_loss,
+    backpropagate: Callable[..., dict[str, Tensor]] = backpropagate,  # or compiled
 ) -> dict[str, Tensor]:
     """The epochs of one rollout, and then β's adaptation. They never wait for the host."""
-    history, weights = defaultdict(list), list(agent.parameters())
+    history = defaultdict(list)
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
-            loss, metrics = ppo_loss(agent, batch, rows, beta, args)
             optimizer.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(weights, args.max_grad_norm, foreach=can_fuse(loss.device))
+            logs = backpropagate(ppo_loss, agent, batch, rows, beta, args)
             optimizer.step()
-            for tag, value in metrics.items():
+            for tag, value in logs.items():
                 history[tag].append(value)
 
     with torch.no_grad():
-        kl = agent.distribution.kl(batch.old_policy, agent(batch.obs)[0]).mean()
+        policy, _ = agent(batch.obs)
+        kl = agent.distribution.kl(batch.old_policy, policy).mean()
     if args.kl_penalty:
         beta.copy_(adapt_beta(beta, kl, args.target_kl))
-    return {tag: torch.stack(values).mean() for tag, values in history.items()} | {"losses/kl": kl, "kl/beta": beta}
+
+    logs = {tag: torch.stack(values).mean() for tag, values in history.items()}
+    logs["losses/explained_variance"] = explained_variance(batch.old_values, batch.advantages + batch.old_values)
+    return logs | {"losses/kl": kl, "kl/beta": beta}
+
+
+# ---- Training
+
+
+def make_optimizer(agent: Agent, device: torch.device, args: Args) -> torch.optim.Optimizer:
+    """Adam, with a second group of weights for a critic that has a network and a rate of its own."""
+    groups = [{"params": agent.parameters()}]
+    if agent.critic is None or agent.sizes.image:
+        harness.note_idle(args, "unless the critic is a network of its own", "critic_learning_rate")
+    elif args.critic_learning_rate:
+        groups = [{"params": agent.actor.parameters()}, {"params": agent.critic.parameters()}]
+    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, fused=harness.can_fuse(device))
 
 
 def check(args: Args) -> None:
-    size = args.num_envs * args.num_steps
-    batch = f"the batch of {size} steps (--num-envs × --num-steps)"
-    if size % args.num_minibatches or size < 2 * args.num_minibatches:
-        raise UsageError(f"--num-minibatches {args.num_minibatches} must divide {batch} into parts of 2 or more")
-    if args.total_timesteps < size:
-        raise UsageError(f"--total-timesteps {args.total_timesteps} is less than {batch}: raise it")
+    harness.check_batch(args)
 
 
 def train(args: Args) -> Path:
-    args = resolve(args, ALGORITHM)
+    args = harness.resolve(args, ALGORITHM)
     check(args)
-    with Run(args, ALGORITHM) as run, Envs(args, images=True) as envs:
+    with harness.Run(args, ALGORITHM) as run, harness.Envs(args, images=True) as envs:
         agent = Agent(envs.sizes, args).to(run.device)
-        optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=can_fuse(run.device))
+        optimizer = make_optimizer(agent, run.device, args)
         beta = torch.tensor(args.kl_coef if args.kl_penalty else 0.0, device=run.device)
         scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
         run.keep(envs.sizes, agent=agent, optimizer=optimizer, beta=beta, scaler=scaler, envs=envs)
-        fast_loss = compiled(ppo_loss, args.compile)
+        fast_backpropagate = harness.compiled(backpropagate, args.compile)
 
         while not run.finished:
-            learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = learning_rate
+            remaining = 1 - run.step / args.total_timesteps if args.anneal_lr else 1
+            rates = [args.learning_rate * remaining, args.critic_learning_rate * remaining]
+            for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                group["lr"] = rate
             batch = collect(agent, envs, scaler, args)
             run.advance(len(batch.obs), envs.pop_episodes())
-            metrics = update(agent, optimizer, beta, batch, args, fast_loss)
-            run.log({**metrics, "charts/learning_rate": learning_rate})
-            if run.evaluation_due():
-                run.evaluate(agent.act)
-            run.save_if_due()
+            logs = update(agent, optimizer, beta, batch, args, backpropagate=fast_backpropagate)
+            run.log({**logs, "charts/learning_rate": rates[0]})
+            run.end_iteration(agent.act)  # evaluate, save, stop on a signal
     return run.folder
 
 
 def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
-    checkpoint = load_checkpoint(folder, ALGORITHM)
-    agent = Agent(Sizes(**checkpoint["sizes"]), restore(Args, checkpoint["args"]))
-    load_weights(agent, checkpoint["state"]["agent"])
-    return agent.to(device)
+    return harness.load_agent(Agent, Args, ALGORITHM, folder).to(device)
 
 
 def play(args: Args) -> list[float]:
-    args = resolve(args, ALGORITHM)
-    agent = load_agent(str(args.play), pick_device(args))
-    return play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)
+    return harness.play_run(load_agent, args, ALGORITHM)
 
 
 if __name__ == "__main__":
-    with exit_status():
-        args = parse(Args, __doc__)
-        play(args) if args.play else train(args)
+    harness.main(Args, train, play, __doc__)

@@ -3,7 +3,7 @@
 The ordinary gradient measures a step by how far the weights move. Here a step is measured by how far the policy's
 behaviour moves, in the Wasserstein distance, and that is done twice. A penalty W in PPO's loss keeps the actions near
 those of the policy that collected the batch. And the loss's gradient is multiplied by the inverse of a low-rank kernel
-estimate of the Wasserstein information matrix before the optimizer sees it.
+estimate of the Wasserstein information matrix, "the metric", before the optimizer sees it.
 
 Moskovitz, Arbel, Huszar and Gretton, Efficient Wasserstein Natural Gradients for Reinforcement Learning
 (arXiv 2010.05380); Arbel, Gretton, Li and Montúfar, Kernelized Wasserstein Natural Gradient (arXiv 1910.09652).
@@ -17,7 +17,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -26,25 +25,98 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from common.checkpoint import load_checkpoint, load_weights
-from common.device import can_fuse, compiled, pick_device
-from common.env import Sizes
-from common.errors import UsageError, exit_status
+from common import harness
 from common.features import RandomFeatures
-from common.flags import Count, Fraction, NonNegative, Positive, VectorArgs, Whole, parse, resolve, restore
 from common.gae import gae
-from common.play import play_episodes
-from common.run import Run
-from common.stats import RewardScaler, RunningStats
-from common.vector import Envs
+from common.harness import Count, Fraction, NonNegative, Positive, Whole
+from common.stats import RewardScaler, RunningStats, explained_variance
 
 ALGORITHM = "ppo_kwng"
 
 
 @dataclass
-class Args(VectorArgs):
-    compile: bool = True
-    """compile the update with torch.compile"""
+class Args(harness.VectorArgs):
+    # Natural gradient
+    kwng: bool = True
+    """follow the Wasserstein natural gradient instead of the gradient"""
+    kwng_state: bool = True
+    """embed each state with one sampled action; otherwise all M actions and no state"""
+    kwng_every: Literal["rollout", "minibatch"] = "rollout"
+    """how often the metric is estimated"""
+    kwng_states: Count = 256
+    """the states that a rollout's metric is estimated from"""
+    kwng_basis: Count = 64
+    """m, the basis points, and so the rank of the metric; a separate critic's has half as many"""
+    kwng_bandwidth: Literal["half", "mean", "sqrt"] = "half"
+    """the kernel's h: half the mean squared distance, all of it, or its square root"""
+    kwng_float64: bool = False
+    """do the linear algebra in float64"""
+    kwng_damping: Positive = 1.0
+    """ε: directions in which the metric is larger than this are shortened"""
+    kwng_damping_shape: Literal["columns", "identity"] = "identity"
+    """Δ: the column norms of the whitened Jacobian, or the identity"""
+    kwng_adapt_every: Whole = 0
+    """gradient steps between adaptations of ε; 0 keeps it fixed"""
+    kwng_critic_damping: Positive = 0.05
+    """a separate critic's ε"""
+    kwng_critic_step: Positive = 0.02
+    """the length of a separate critic's steps in its metric, at the start"""
+
+    # Wasserstein penalty
+    wasserstein: Literal["dual", "exact", "off"] = "dual"
+    """the penalty W: estimated by its random-feature dual, in closed form, or absent"""
+    wasserstein_coef: NonNegative = 0.5
+    """c_W, the weight of W"""
+    num_action_samples: Count = 4
+    """M, the actions sampled in each state"""
+    num_features: Count = 32
+    """D, the random features of the dual's test functions"""
+    feature_bandwidth: Positive = 1.0
+    """the length scale of those features"""
+    dual_smoothing: Positive = 1.0
+    """γ_W, the entropic smoothing of the dual"""
+    dual_steps: Count = 3
+    """T, the ascent steps on the test functions before each policy step"""
+    dual_learning_rate: Positive = 0.05
+    """η, their step size"""
+    shared_noise: bool = True
+    """sample the old and the new policy's actions with the same noise, which removes the dual's pull on σ"""
+
+    # PPO
+    num_minibatches: Count = 4
+    """minibatches in an epoch"""
+    update_epochs: Count = 5
+    """passes over each rollout"""
+    norm_adv: bool = True
+    """standardise the advantages of each minibatch"""
+    clip_coef: Positive = 0.3
+    """how far the probability ratio may leave 1"""
+    anneal_clip: bool = False
+    """lower the clip range linearly to 0"""
+    clip_vloss: bool = False
+    """clip the value's change as well"""
+    vf_coef: NonNegative = 0.5
+    """c_v, the weight of the value loss"""
+    ent_coef: NonNegative = 0.005
+    """c_e, the weight of the entropy bonus"""
+
+    # Optimizer
+    separate_critic: bool = True
+    """give the critic a metric, a clipping and an optimizer of its own; otherwise all weights share one of each"""
+    optimizer: Literal["adam", "momentum", "sgd"] = "adam"
+    """the optimizer that is handed the direction"""
+    learning_rate: Positive = 2e-3
+    """its step size at the start"""
+    critic_learning_rate: Positive = 5e-3
+    """a separate critic's step size at the start, with --no-kwng"""
+    anneal_lr: bool = True
+    """lower the step sizes linearly to 0"""
+    lr_decay_every: Whole = 0
+    """divide the step sizes by --lr-decay-factor after every so many rollouts; 0 never does"""
+    lr_decay_factor: Positive = 2.0
+    """what they are divided by"""
+    max_grad_norm: Positive = 0.5
+    """the bound on the direction's norm"""
 
     # Rollouts
     num_envs: Count = 16
@@ -71,124 +143,70 @@ class Args(VectorArgs):
     """hidden layers in the actor and in the critic"""
     init_log_std: float = -0.5
     """log σ at the start"""
+    compile: bool = True
+    """compile the gradient step with torch.compile"""
 
-    # PPO
-    num_minibatches: Count = 8
-    """minibatches in an epoch"""
-    update_epochs: Count = 10
-    """passes over each rollout"""
-    norm_adv: bool = True
-    """standardise the advantages of each minibatch"""
-    clip_coef: Positive = 0.2
-    """how far the probability ratio may leave 1"""
-    anneal_clip: bool = False
-    """lower the clip range linearly to 0"""
-    clip_vloss: bool = False
-    """clip the value's change as well"""
-    vf_coef: NonNegative = 0.5
-    """the weight of the value loss"""
-    ent_coef: NonNegative = 0.01
-    """the weight of the entropy bonus"""
+    # What a run that was saved without these flags goes on with
+    WHEN_UNSAVED = {"kwng_state": False, "kwng_every": "minibatch", "separate_critic": False}
 
-    # Optimizer
-    optimizer: Literal["adam", "momentum", "sgd"] = "adam"
-    """the optimizer that is handed the direction"""
-    learning_rate: Positive = 6e-4
-    """the step size at the start"""
-    anneal_lr: bool = True
-    """lower the learning rate linearly to 0"""
-    lr_decay_every: Whole = 0
-    """divide the learning rate by --lr-decay-factor after every so many rollouts; 0 never does"""
-    lr_decay_factor: Positive = 2.0
-    """what the learning rate is divided by"""
-    max_grad_norm: Positive = 0.5
-    """the bound on the direction's norm"""
 
-    # Wasserstein penalty
-    wasserstein: Literal["dual", "exact", "off"] = "dual"
-    """the penalty W: estimated by its random-feature dual, in closed form, or absent"""
-    wasserstein_coef: NonNegative = 0.01
-    """the weight of W"""
-    num_action_samples: Count = 4
-    """M, the actions sampled in each state, for the dual and for the embedding"""
-    num_features: Count = 32
-    """D, the random features of the dual's test functions"""
-    feature_bandwidth: Positive = 1.0
-    """the length scale of those features"""
-    dual_smoothing: Positive = 1.0
-    """γ_W, the entropic smoothing of the dual"""
-    dual_steps: Count = 3
-    """T, the ascent steps on the test functions before each policy step"""
-    dual_learning_rate: Positive = 0.05
-    """η, their step size"""
-    shared_noise: bool = True
-    """sample the old and the new policy's actions with the same noise, which removes the dual's pull on σ"""
+# ---- The networks
 
-    # Natural gradient
-    kwng: bool = True
-    """follow the Wasserstein natural gradient instead of the gradient"""
-    kwng_basis: Count = 5
-    """m, the basis points, and so the rank of the estimated matrix"""
-    kwng_bandwidth: Literal["mean", "sqrt"] = "mean"
-    """the kernel's h: the mean squared distance, or its square root"""
-    kwng_float64: bool = False
-    """do the linear algebra in float64"""
-    kwng_damping: Positive = 1e-5
-    """ε at the start"""
-    kwng_damping_shape: Literal["columns", "identity"] = "columns"
-    """Δ: the column norms of the whitened Jacobian, or the identity"""
-    kwng_adapt_every: Whole = 5
-    """gradient steps between adaptations of ε; 0 keeps it fixed"""
+
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+    return layer
 
 
 def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for width in [inputs] + [args.hidden_size] * (args.num_layers - 1):
-        layers += [orthogonal(nn.Linear(width, args.hidden_size), math.sqrt(2)), nn.Tanh()]
-    return nn.Sequential(*layers, orthogonal(nn.Linear(args.hidden_size, outputs), output_gain))
-
-
-def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
+    network = nn.Sequential()
+    for _ in range(args.num_layers):
+        network.append(orthogonal(nn.Linear(inputs, args.hidden_size), math.sqrt(2)))
+        network.append(nn.Tanh())
+        inputs = args.hidden_size
+    return network.append(orthogonal(nn.Linear(inputs, outputs), output_gain))
 
 
 def unflatten(theta: Tensor, network: nn.Module) -> dict[str, Tensor]:
     """The network's weights by name, as views of one vector θ."""
     shapes = {name: weight.shape for name, weight in network.named_parameters()}
     pieces = theta.split([shape.numel() for shape in shapes.values()])
-    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+    return {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
 
 
 class Agent(nn.Module):
     """A diagonal Gaussian policy N(μ(s), σ²), a critic V(s), and the statistics of the observations."""
 
-    def __init__(self, sizes: Sizes, args: Args) -> None:
+    def __init__(self, sizes: harness.Sizes, args: Args) -> None:
         super().__init__()
-        self.sizes, self.norm_obs, self.clip_obs = sizes, args.norm_obs, args.clip_obs
+        self.sizes = sizes
+        self.norm_obs = args.norm_obs
+        self.clip_obs = args.clip_obs
         self.obs_stats = RunningStats(sizes.obs_shape)
         self.actor = mlp(sizes.obs_dim, sizes.act_dim, 0.01, args)
         self.log_std = nn.Parameter(torch.full((sizes.act_dim,), args.init_log_std))
-        self.critic = mlp(sizes.obs_dim, 1, 1.0, args)
+        self.critic = mlp(sizes.obs_dim, 1, 1.0, args)  # keep it last, so that its weights end θ
         self.features = RandomFeatures(sizes.act_dim, args.num_features, args.feature_bandwidth)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """μ and σ, each (batch, act), and V, (batch,)."""
-        mean = self.actor(obs)
-        return mean, self.log_std.exp().expand_as(mean), self.critic(obs).squeeze(-1)
+        mean = self.actor(obs)  # (batch, act)
+        std = self.log_std.exp().expand_as(mean)  # (batch, act)
+        values = self.critic(obs).squeeze(-1)  # (batch,)
+        return mean, std, values
 
     def forward_with(self, theta: Tensor, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`forward` as a pure function of all the weights in one vector θ, which is what the maths works on."""
         return torch.func.functional_call(self, unflatten(theta, self), obs)
 
+    def normalize(self, obs: np.ndarray) -> np.ndarray:
+        return self.obs_stats.normalize(obs, self.clip_obs) if self.norm_obs else np.asarray(obs, np.float32)
+
     def observe(self, obs: np.ndarray, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them. Only training lets the statistics `learn`."""
-        if self.norm_obs:
-            if learn:
-                self.obs_stats.update(obs)
-            obs = self.obs_stats.normalize(obs, self.clip_obs)
-        return torch.as_tensor(obs, dtype=torch.float32, device=self.log_std.device)
+        if learn and self.norm_obs:
+            self.obs_stats.update(obs)
+        return torch.as_tensor(self.normalize(obs), device=self.log_std.device)
 
     def sample(self, obs: Tensor) -> Tensor:
         mean = self.actor(obs)
@@ -197,8 +215,12 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
         """Actions for a batch of raw observations."""
-        seen = self.observe(obs)
-        return self.sizes.stretch((self.sample(seen) if stochastic else self.actor(seen)).cpu().numpy())
+        inputs = self.observe(obs)
+        actions = self.sample(inputs) if stochastic else self.actor(inputs)
+        return self.sizes.stretch(actions.cpu().numpy())
+
+
+# ---- PPO
 
 
 class Batch(NamedTuple):
@@ -208,43 +230,90 @@ class Batch(NamedTuple):
     old_std: Tensor  # (batch, act)
     old_values: Tensor  # (batch,)
     advantages: Tensor  # (batch,)
+    # The rest is for the Wasserstein penalty.
     old_noise: Tensor  # (batch, samples, act), which makes the old policy's actions y for the whole update
     old_features: Tensor  # (batch, samples, features), φ(y)
-    beta: Tensor  # (batch, 2, features): each state's own test functions β₁ and β₂
+    beta: Tensor  # (batch, 2, features): each state's own test functions, β₁ and β₂
 
 
-class Draws(NamedTuple):
-    """The randomness of one gradient step, drawn outside the compiled function."""
+@torch.no_grad()
+def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
+    """Play --num-steps in every environment, then work out the values and advantages in one batch."""
+    shape = (args.num_steps, args.num_envs)
+    rewards = np.zeros(shape)
+    terminated = np.zeros(shape, bool)
+    done = np.zeros(shape, bool)  # terminated, or cut off by a time limit
+    next_obs = np.zeros(shape + envs.obs.shape[1:], envs.obs.dtype)  # where each action led, even at an episode's end
+    obs = [agent.observe(envs.obs)]  # these two lists are on the device
+    actions = []
 
-    rows: Tensor  # (minibatch,), the rows of the batch
-    noise: Tensor  # (minibatch, samples, act), ξ
-    coordinates: Tensor  # (basis,), the coordinate i_a of each basis point
+    for t in range(args.num_steps):
+        actions.append(agent.sample(obs[t]))
+        step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
+        obs.append(agent.observe(envs.obs, learn=True))
+        # By the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
+        next_obs[t] = agent.normalize(step.next_obs)
+        rewards[t] = step.reward
+        terminated[t] = step.terminated
+        done[t] = step.terminated | step.truncated
 
-
-# ---- PPO
+    if args.norm_reward:
+        rewards = scale_rewards(rewards, done)
+    batch_obs = torch.cat(obs[:-1])  # (steps·envs, obs)
+    device = batch_obs.device
+    mean, std, values = agent(batch_obs)
+    _, _, next_values = agent(torch.as_tensor(next_obs, device=device).flatten(0, 1))
+    advantages = gae(
+        rewards=torch.as_tensor(rewards, dtype=torch.float32, device=device),
+        values=values.view(shape),
+        next_values=next_values.view(shape),
+        terminated=torch.as_tensor(terminated, device=device),
+        done=torch.as_tensor(done, device=device),
+        gamma=args.gamma,
+        lam=args.gae_lambda,
+    )
+    old_noise = torch.randn(len(batch_obs), args.num_action_samples, agent.sizes.act_dim, device=device)
+    return Batch(
+        obs=batch_obs,
+        actions=torch.cat(actions),
+        old_mean=mean,
+        old_std=std.contiguous(),
+        old_values=values,
+        advantages=advantages.flatten(),
+        old_noise=old_noise,
+        old_features=agent.features(reparameterize(mean, std, old_noise)),
+        beta=torch.zeros(len(batch_obs), 2, args.num_features, device=device),
+    )
 
 
 def log_prob(mean: Tensor, std: Tensor, actions: Tensor) -> Tensor:
-    return (-0.5 * ((actions - mean) / std) ** 2 - std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
+    standardised = (actions - mean) / std
+    return (-0.5 * standardised**2 - std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
 
 
 def ppo_loss(
     mean: Tensor, std: Tensor, values: Tensor, batch: Batch, clip: Tensor, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """−min(ρA, clip(ρ)·A) + c_v·½(V − R)² − c_e·entropy, with ρ = π(a|s) / π_old(a|s)."""
-    advantages, returns = batch.advantages, batch.advantages + batch.old_values
+    """−min(ρA, clip(ρ)·A) + c_v·½(V − R)² − c_e·entropy, with ρ = π(a|s) / π_old(a|s); and what to log."""
+    advantages = batch.advantages
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    log_ratio = log_prob(mean, std, batch.actions) - log_prob(batch.old_mean, batch.old_std, batch.actions)
+    old_log_prob = log_prob(batch.old_mean, batch.old_std, batch.actions)
+    log_ratio = log_prob(mean, std, batch.actions) - old_log_prob
     ratio = log_ratio.exp()
-    policy_loss = -torch.min(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
+    clipped_ratio = ratio.clamp(1 - clip, 1 + clip)
+    policy_loss = -torch.min(ratio * advantages, clipped_ratio * advantages).mean()
 
+    returns = batch.advantages + batch.old_values
     errors = (values - returns) ** 2
     if args.clip_vloss:
-        errors = torch.max(errors, (values.clamp(batch.old_values - clip, batch.old_values + clip) - returns) ** 2)
+        clipped_values = values.clamp(batch.old_values - clip, batch.old_values + clip)
+        errors = torch.max(errors, (clipped_values - returns) ** 2)
     value_loss = 0.5 * errors.mean()
+
     entropy = (std.log() + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).mean()
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
         "losses/entropy": entropy,
@@ -253,7 +322,7 @@ def ppo_loss(
     }
 
 
-# ---- The Wasserstein penalty
+# ---- The first idea: a Wasserstein penalty W
 
 
 def reparameterize(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
@@ -267,185 +336,310 @@ def exact_wasserstein(mean: Tensor, std: Tensor, old_mean: Tensor, old_std: Tens
 
 
 def potentials(beta: Tensor, phi: tuple[Tensor, Tensor]) -> Tensor:
-    """f + g, (batch, samples): the test functions f = β₁·φ(x_j) and g = β₂·φ(y_j). `phi` is (φ(x), φ(y))."""
-    return (phi[0] * beta[:, :1] + phi[1] * beta[:, 1:]).sum(-1)
+    """f₁ + f₂, (batch, samples), for the test functions f₁ = β₁·φ(x_j) and f₂ = β₂·φ(y_j)."""
+    phi_x, phi_y = phi  # each (batch, samples, features)
+    return (phi_x * beta[:, :1] + phi_y * beta[:, 1:]).sum(-1)
 
 
 def transport_density(f_plus_g: Tensor, cost: Tensor, smoothing: float) -> Tensor:
-    """exp((f + g − c)/γ_W), capped so that one bad ascent step cannot overflow."""
+    """exp((f₁ + f₂ − c)/γ_W) from the sum of the test functions, capped so that one bad ascent step cannot overflow."""
     return ((f_plus_g - cost) / smoothing).clamp(max=5).exp()
 
 
 def dual_wasserstein(beta: Tensor, phi: tuple[Tensor, Tensor], cost: Tensor, smoothing: float) -> Tensor:
-    """W = mean[f + g − γ_W·exp((f + g − c)/γ_W)], with the cost c = ‖x_j − y_j‖², (batch, samples).
+    """W = mean[f₁ + f₂ − γ_W·exp((f₁ + f₂ − c)/γ_W)], with the cost c = ‖x_j − y_j‖², (batch, samples).
 
     Its maximum over β is a transport cost minus γ_W, so W sits near −γ_W. For independent x and y that is the entropic
     cost. For x and y that share their noise it is mean c, which for diagonal Gaussians is the exact squared distance.
     """
-    f_plus_g = potentials(beta, phi)
-    return (f_plus_g - smoothing * transport_density(f_plus_g, cost, smoothing)).mean()
+    both = potentials(beta, phi)
+    return (both - smoothing * transport_density(both, cost, smoothing)).mean()
 
 
 def dual_ascent(
     beta: Tensor, phi: tuple[Tensor, Tensor], cost: Tensor, smoothing: float, rate: float, steps: int
 ) -> Tensor:
-    """Raise each state's W over its own β: β += η·mean_j[(1 − exp((f + g − c)/γ_W))·φ_j]."""
+    """Raise each state's W over its own β: β += η·mean_j[(1 − exp((f₁ + f₂ − c)/γ_W))·φ_j]."""
     for _ in range(steps):
-        weights = 1 - transport_density(potentials(beta, phi), cost, smoothing)  # (batch, samples)
-        beta = beta + rate * torch.stack([(weights[..., None] * side).mean(1) for side in phi], dim=1)
+        slack = 1 - transport_density(potentials(beta, phi), cost, smoothing)  # (batch, samples)
+        slopes = [(slack[..., None] * features).mean(1) for features in phi]  # for β₁ and β₂
+        beta = beta + rate * torch.stack(slopes, dim=1)
     return beta
 
 
-# ---- The natural gradient
-
-
-def embed(mean: Tensor, std: Tensor, values: Tensor, noise: Tensor) -> Tensor:
-    """The behaviour in each state, z = (x_1, …, x_M, V(s)). Steps are measured by how far they move these points."""
-    return torch.cat([reparameterize(mean, std, noise).flatten(1), values[:, None]], dim=1)
-
-
-def kernel_derivatives(z: Tensor, coordinates: Tensor, bandwidth: str) -> Tensor:
-    """C[a, n] = ∂²k(u_a, z_n)/∂u_{i_a}∂z = k·(e_{i_a}/h − (u_a − z_n)_{i_a}·(u_a − z_n)/h²), (basis, batch, dim).
-
-    The kernel is k(u, z) = exp(−‖u − z‖²/2h), and the basis points u_a are the first embeddings: rows come shuffled.
-    """
-    offsets = z[: len(coordinates), None] - z  # (basis, batch, dim)
-    distances = (offsets**2).sum(-1, keepdim=True)
-    h = distances.mean() if bandwidth == "mean" else distances.mean().sqrt()
-    unit = (torch.arange(z.shape[1], device=z.device) == coordinates[:, None, None]).to(z.dtype)  # e_{i_a}
-    along_unit = (offsets * unit).sum(-1, keepdim=True)
-    return torch.exp(-distances / (2 * h)) * (unit / h - along_unit * offsets / h**2)
-
-
-def whiten(derivatives: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
-    """B = chol(K)⁻¹·J with K = mean_n C[:, n]·C[:, n]ᵀ, and whether that worked. BᵀB ≈ the information matrix."""
-    gram = derivatives.flatten(1) @ derivatives.flatten(1).T / derivatives.shape[1]
-    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    factor, info = torch.linalg.cholesky_ex(gram + 1e-4 * gram.diagonal().mean() * identity)
-    # Inverting the tiny factor and multiplying is faster than solving for every column of J.
-    return torch.linalg.solve_triangular(factor, identity, upper=False) @ jacobian, info == 0
-
-
-def woodbury(whitened: Tensor, gradient: Tensor, damping: Tensor, shape: str) -> tuple[Tensor, Tensor]:
-    """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), and whether that worked. Only m×m is solved."""
-    delta = (whitened**2).sum(0).sqrt() + 1e-8 if shape == "columns" else torch.ones_like(gradient)
-    scaled = whitened / delta  # BΔ⁻¹, (basis, weights)
-    identity = torch.eye(len(whitened), dtype=gradient.dtype, device=gradient.device)
-    solution, info = torch.linalg.solve_ex(damping * identity + scaled @ whitened.T, scaled @ gradient)
-    return (gradient - solution @ whitened) / (damping * delta), info == 0
-
-
-def natural_direction(
-    gradient: Tensor, jacobian: Tensor, derivatives: Tensor, damping: Tensor, args: Args
+def wasserstein_penalty(
+    mean: Tensor, std: Tensor, agent: Agent, batch: Batch, noise: Tensor, args: Args, dual_steps: int
 ) -> tuple[Tensor, Tensor]:
-    """The natural gradient if it can be trusted, and otherwise g; and whether it could."""
-    dtype = torch.float64 if args.kwng_float64 else gradient.dtype
-    whitened, factorised = whiten(derivatives.to(dtype), jacobian.to(dtype))
-    natural, solved = woodbury(whitened, gradient.to(dtype), damping.to(dtype), args.kwng_damping_shape)
-    natural = natural.to(gradient.dtype)
-    trusted = factorised & solved & natural.norm().isfinite() & (natural @ gradient > 0)
-    return torch.where(trusted, natural, gradient), trusted
+    """W between the policy (μ, σ) and the one that collected the batch; and β after its ascent."""
+    if args.wasserstein == "exact":
+        return exact_wasserstein(mean, std, batch.old_mean, batch.old_std), batch.beta
+    x = reparameterize(mean, std, batch.old_noise if args.shared_noise else noise)
+    y = reparameterize(batch.old_mean, batch.old_std, batch.old_noise)
+    phi = agent.features(x), batch.old_features
+    cost = ((x - y) ** 2).sum(-1)
+    with torch.no_grad():  # to the policy, β is a constant
+        beta = dual_ascent(batch.beta, phi, cost, args.dual_smoothing, args.dual_learning_rate, dual_steps)
+    return dual_wasserstein(beta, phi, cost, args.dual_smoothing), beta
 
 
-def adapt_damping(damping: Tensor, reduction: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
-    """Levenberg–Marquardt on ρ = 2·(loss before − loss after)/(−g·Δθ): the new ε, and ρ (NaN if uphill)."""
-    rho = torch.where(predicted > 0, 2 * reduction / predicted, torch.nan)
-    damping = torch.where(rho < 0.25, damping / 0.85, torch.where(rho > 0.75, 0.85 * damping, damping))
-    return damping.clamp(1e-10, 1e5), rho
+class Draws(NamedTuple):
+    """The randomness of one gradient step, or of one estimate of the metric. It is drawn outside compiled code."""
 
-
-# ---- One gradient step
-
-Descent = tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]
+    rows: Tensor  # (minibatch,), rows of the batch in a random order
+    noise: Tensor  # (minibatch, samples, act), ξ
+    coordinates: Tensor  # (basis,), which coordinate of the embedding each basis point watches
 
 
 def objective(
     theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, args: Args, dual_steps: int
 ) -> tuple[Tensor, tuple[Tensor, dict[str, Tensor]]]:
-    """On one minibatch: the loss, and (β after its ascent, the metrics)."""
-    batch = Batch(*[column[draws.rows] for column in batch])
-    mean, std, values = agent.forward_with(theta, batch.obs)
-    loss, metrics = ppo_loss(mean, std, values, batch, clip, args)
+    """On one minibatch: PPO's loss + c_W·W, and beside it (β after its ascent, what to log)."""
+    minibatch = Batch(*[column[draws.rows] for column in batch])
+    mean, std, values = agent.forward_with(theta, minibatch.obs)
+    loss, logs = ppo_loss(mean, std, values, minibatch, clip, args)
+    logs["wasserstein/exact"] = exact_wasserstein(mean, std, minibatch.old_mean, minibatch.old_std)
 
-    beta = batch.beta
-    metrics["wasserstein/exact"] = exact_wasserstein(mean, std, batch.old_mean, batch.old_std)
-    if args.wasserstein == "dual":
-        x = reparameterize(mean, std, batch.old_noise if args.shared_noise else draws.noise)
-        y = reparameterize(batch.old_mean, batch.old_std, batch.old_noise)
-        phi, cost = (agent.features(x), batch.old_features), ((x - y) ** 2).sum(-1)
-        with torch.no_grad():
-            beta = dual_ascent(beta, phi, cost, args.dual_smoothing, args.dual_learning_rate, dual_steps)
-        metrics["wasserstein/dual"] = dual_wasserstein(beta, phi, cost, args.dual_smoothing)
+    beta = minibatch.beta
     if args.wasserstein != "off":
-        loss = loss + args.wasserstein_coef * metrics[f"wasserstein/{args.wasserstein}"]
-    return loss, (beta, metrics | {"losses/total": loss})
+        penalty, beta = wasserstein_penalty(mean, std, agent, minibatch, draws.noise, args, dual_steps)
+        loss = loss + args.wasserstein_coef * penalty
+        logs[f"wasserstein/{args.wasserstein}"] = penalty
+    logs["losses/total"] = loss
+    return loss, (beta, logs)
+
+
+# ---- The second idea: the natural gradient (BᵀB + εΔ)⁻¹g, where g is the loss's gradient and BᵀB the metric
+
+
+def embed(mean: Tensor, std: Tensor, values: Tensor, noise: Tensor, obs: Tensor | None = None) -> Tensor:
+    """The behaviour in each state, z = (s, x, V(s)), (batch, dim). A step is measured by how far it moves these points.
+
+    Any differentiable function will do. A network that it leaves out follows its ordinary gradient.
+    """
+    actions = reparameterize(mean, std, noise).flatten(1)
+    behaviour = torch.cat([actions, values[:, None]], dim=1)
+    return behaviour if obs is None else torch.cat([obs, behaviour], dim=1)
+
+
+def kernel_derivatives(z: Tensor, coordinates: Tensor, bandwidth: str) -> Tensor:
+    """C[a, n] = ∂²k(u_a, z_n)/∂u_i∂z = k·(e_i/h − (u_a − z_n)_i·(u_a − z_n)/h²), (basis, batch, dim).
+
+    The kernel is k(u, z) = exp(−‖u − z‖²/2h). Basis point u_a watches coordinate i = coordinates[a].
+    """
+    basis = z[: len(coordinates)]  # a random choice, since the rows come shuffled
+    offsets = basis[:, None] - z  # (basis, batch, dim)
+    distances = (offsets**2).sum(-1, keepdim=True)
+    spread = distances.mean()
+    h = {"half": spread / 2, "mean": spread, "sqrt": spread.sqrt()}[bandwidth]
+    kernel = torch.exp(-distances / (2 * h))
+
+    every_coordinate = torch.arange(z.shape[1], device=z.device)
+    unit = (every_coordinate == coordinates[:, None, None]).to(z.dtype)  # e_i, (basis, 1, dim)
+    along_unit = (offsets * unit).sum(-1, keepdim=True)
+    return kernel * (unit / h - along_unit * offsets / h**2)
+
+
+Weights = dict[str, Tensor]
+
+
+def kernel_jacobian(
+    behaviour: Callable[[Weights], Tensor], weights: Weights, coordinates: Tensor, bandwidth: str
+) -> tuple[Tensor, Tensor]:
+    """J[a] = mean_n C[a, n]·∂z_n/∂weights, (basis, weights), for z = behaviour(weights); and C."""
+    # `vjp` runs the function and returns its backward pass, which takes any v shaped like z to v·∂z/∂weights.
+    z, backward = torch.func.vjp(behaviour, weights)  # type: ignore[misc]
+
+    # A basis point is wasted on a coordinate that these weights cannot move, such as the state's: count only the rest.
+    nudged = behaviour({name: weight + 0.1 for name, weight in weights.items()})
+    moves = (nudged != z).any(0)
+    moving_first = (~moves).int().argsort(stable=True)
+    coordinates = moving_first[coordinates % moves.sum().clamp(min=1)]
+
+    derivatives = kernel_derivatives(z, coordinates, bandwidth)
+    # `vmap` runs that backward pass for every basis point's v = C[a]/n, as one batch.
+    (jacobians,) = torch.vmap(backward)(derivatives / len(z))
+    return torch.cat([jacobian.flatten(1) for jacobian in jacobians.values()], dim=1), derivatives
+
+
+def whiten(derivatives: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
+    """B = chol(K)⁻¹·J with K = mean_n C[:, n]·C[:, n]ᵀ, so that BᵀB = JᵀK⁻¹J; and whether that worked."""
+    flat = derivatives.flatten(1)
+    overlaps = flat @ flat.T / derivatives.shape[1]  # K, (basis, basis)
+    identity = torch.eye(len(overlaps), dtype=overlaps.dtype, device=overlaps.device)
+    jitter = 1e-4 * overlaps.diagonal().mean()
+    factor, info = torch.linalg.cholesky_ex(overlaps + jitter * identity)
+    # Inverting the small factor and multiplying is faster than solving for every column of J.
+    inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return inverse @ jacobian, info == 0
+
+
+def damping_diagonal(whitened: Tensor, shape: str) -> Tensor:
+    """Δ, (weights,). A weight that moves no embedding gets the mean: at 0 it would take the whole clipped step."""
+    if shape == "identity":
+        return torch.ones_like(whitened[0])
+    norms = (whitened**2).sum(0).sqrt()
+    return torch.where(norms > 0, norms, norms.mean()) + 1e-8
+
+
+def woodbury(
+    whitened: Tensor, gradient: Tensor, damping: Tensor, shape: str, gram: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), and whether that worked. Only m×m is solved."""
+    delta = damping_diagonal(whitened, shape)
+    if gram is None:
+        gram = (whitened / delta) @ whitened.T
+    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    solution, info = torch.linalg.solve_ex(damping * identity + gram, whitened @ (gradient / delta))
+    return (gradient - solution @ whitened) / (damping * delta), info == 0
+
+
+class Metric(NamedTuple):
+    """BᵀB, which is never formed. With these parts a natural gradient costs two thin products."""
+
+    whitened: Tensor  # (basis, weights), B
+    gram: Tensor  # (basis, basis), BΔ⁻¹Bᵀ
+    sound: Tensor  # whether K could be factorised
+
+
+def make_metric(jacobian: Tensor, derivatives: Tensor, args: Args) -> Metric:
+    dtype = torch.float64 if args.kwng_float64 else jacobian.dtype
+    whitened, sound = whiten(derivatives.to(dtype), jacobian.to(dtype))
+    delta = damping_diagonal(whitened, args.kwng_damping_shape)
+    return Metric(whitened, (whitened / delta) @ whitened.T, sound)
+
+
+def precondition(gradient: Tensor, metric: Metric, damping: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """The natural gradient if it can be trusted, and otherwise g; and whether it could."""
+    precise = gradient.to(metric.gram.dtype)
+    natural, solved = woodbury(metric.whitened, precise, damping, args.kwng_damping_shape, metric.gram)
+    natural = natural.to(gradient.dtype)
+    downhill = natural @ gradient > 0
+    trusted = metric.sound & solved & natural.norm().isfinite() & downhill
+    return torch.where(trusted, natural, gradient), trusted
+
+
+def natural_direction(
+    gradient: Tensor, jacobian: Tensor, derivatives: Tensor, damping: Tensor, args: Args
+) -> tuple[Tensor, Tensor]:
+    """Both steps in one call, for a program that uses its metric only once."""
+    return precondition(gradient, make_metric(jacobian, derivatives, args), damping, args)
+
+
+def estimate_metrics(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, args: Args) -> list[Metric]:
+    """The actor's metric and the critic's, or with --no-separate-critic one for all of θ."""
+    weights = unflatten(theta, agent)
+    obs = batch.obs[draws.rows]
+
+    def behaviour(varied: Weights) -> Tensor:
+        mean, std, values = torch.func.functional_call(agent, weights | varied, obs)
+        if args.kwng_state:
+            return embed(mean, std, values, draws.noise[:, :1], obs)
+        return embed(mean, std, values, draws.noise)
+
+    def estimate(varied: Weights, basis: int) -> Metric:
+        coordinates = draws.coordinates[: min(basis, len(obs))]
+        jacobian, derivatives = kernel_jacobian(behaviour, varied, coordinates, args.kwng_bandwidth)
+        return make_metric(jacobian, derivatives, args)
+
+    if not args.separate_critic:
+        return [estimate(weights, args.kwng_basis)]
+    critic = {name: weight for name, weight in weights.items() if name.startswith("critic.")}
+    actor = {name: weight for name, weight in weights.items() if name not in critic}
+    return [estimate(actor, args.kwng_basis), estimate(critic, math.ceil(args.kwng_basis / 2))]
+
+
+def adapt_damping(damping: Tensor, reduction: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
+    """Levenberg–Marquardt on the gain 2·(loss before − loss after)/(−g·Δθ): the new ε, and the gain (NaN if uphill)."""
+    gain = torch.where(predicted > 0, 2 * reduction / predicted, torch.nan)
+    damping = torch.where(gain < 0.25, damping / 0.85, damping)
+    damping = torch.where(gain > 0.75, damping * 0.85, damping)
+    return damping.clamp(1e-10, 1e5), gain
+
+
+# ---- The update
+
+
+def split_off_critic(vector: Tensor, agent: Agent, args: Args) -> list[Tensor]:
+    """A vector like θ as [the actor's part, the critic's], or whole with --no-separate-critic. These are views."""
+    if not args.separate_critic:
+        return [vector]
+    critic_size = sum(weight.numel() for weight in agent.critic.parameters())
+    return [vector[:-critic_size], vector[-critic_size:]]
+
+
+def clip_norm(direction: Tensor, bound: float) -> Tensor:
+    return direction * (bound / (direction.norm() + 1e-6)).clamp(max=1)
+
+
+def unit_length(natural: Tensor, gradient: Tensor) -> Tensor:
+    """u = G⁻¹g, scaled to length 1 in the damped metric G. Its squared length there is uᵀGu = u·g."""
+    return natural / (natural @ gradient).clamp(min=1e-20).sqrt()
+
+
+class Descent(NamedTuple):
+    direction: Tensor  # (weights,), what the optimizers are handed
+    gradient: Tensor  # (weights,), g
+    beta: Tensor  # (minibatch, 2, features), after its ascent
+    logs: dict[str, Tensor]
 
 
 def descent_direction(
-    theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, damping: Tensor, args: Args
+    theta: Tensor,
+    agent: Agent,
+    batch: Batch,
+    draws: Draws,
+    clip: Tensor,
+    damping: Tensor,
+    args: Args,
+    metrics: list[Metric] | None = None,  # the rollout's; without them, they are estimated on this minibatch
 ) -> Descent:
-    """The direction for the optimizer, the loss's gradient g, the minibatch's new β, and the metrics."""
     differentiate = torch.func.grad(objective, has_aux=True)
-    gradient, (beta, metrics) = differentiate(theta, agent, batch, draws, clip, args, args.dual_steps)
-    direction = gradient
-    if args.kwng:
-        z, backward = torch.func.vjp(  # type: ignore[misc]
-            lambda weights: embed(*agent.forward_with(weights, batch.obs[draws.rows]), draws.noise), theta
-        )
-        derivatives = kernel_derivatives(z, draws.coordinates, args.kwng_bandwidth)
-        # J[a] = mean_n C[a, n]·∂z_n/∂θ, (basis, weights): one backward pass for each basis point, run as a batch.
-        (jacobian,) = torch.vmap(backward)(derivatives / len(z))
-        direction, trusted = natural_direction(gradient, jacobian, derivatives, damping, args)
-        metrics["kwng/fallback_share"] = 1 - trusted.float()
-        metrics["kwng/cosine"] = torch.cosine_similarity(direction, gradient, dim=0)
-    direction = direction * (args.max_grad_norm / (direction.norm() + 1e-6)).clamp(max=1)
-    return direction, gradient, beta, metrics
+    gradient, (beta, logs) = differentiate(theta, agent, batch, draws, clip, args, args.dual_steps)
+    gradients = split_off_critic(gradient, agent, args)
+    if not args.kwng:
+        directions = [clip_norm(part, args.max_grad_norm) for part in gradients]
+        return Descent(torch.cat(directions), gradient, beta, logs)
 
+    metrics = metrics or estimate_metrics(theta, agent, batch, draws, args)
+    natural, trusted = precondition(gradients[0], metrics[0], damping, args)
+    direction = clip_norm(natural, args.max_grad_norm)
+    logs["kwng/cosine"] = torch.cosine_similarity(natural, gradients[0], dim=0)
+    logs["kwng/fallback_share"] = 1 - trusted.float()
 
-# ---- Training
-
-
-@torch.no_grad()
-def collect(agent: Agent, envs: Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
-    """Play --num-steps in every environment, then work out the values and advantages in one batch."""
-    rollout, steps, seen = [], [], agent.observe(envs.obs)
-    for _ in range(args.num_steps):
-        action = agent.sample(seen)
-        steps.append(envs.step(agent.sizes.stretch(action.cpu().numpy())))
-        # Both by the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
-        seen_next, led_to = agent.observe(envs.obs, learn=True), agent.observe(steps[-1].next_obs)
-        rollout.append((seen, action, led_to))
-        seen = seen_next
-    obs, actions, next_obs = map(torch.cat, zip(*rollout, strict=True))
-    _, rewards, terminated, truncated = map(np.stack, zip(*steps, strict=True))
-
-    on_device = partial(torch.as_tensor, device=obs.device)
-    done = terminated | truncated  # (steps, envs), like the rewards
-    rewards = scale_rewards(rewards, done) if args.norm_reward else rewards
-    mean, std, values = agent(obs)
-    next_values = agent(next_obs)[-1]
-    advantages = gae(
-        on_device(rewards, dtype=torch.float32),
-        values.view(done.shape),
-        next_values.view(done.shape),
-        on_device(terminated),
-        on_device(done),
-        args.gamma,
-        args.gae_lambda,
-    )
-    old_noise = torch.randn(len(obs), args.num_action_samples, agent.sizes.act_dim, device=obs.device)
-    old_features = agent.features(reparameterize(mean, std, old_noise))
-    beta = torch.zeros(len(obs), 2, args.num_features, device=obs.device)
-    return Batch(obs, actions, mean, std.contiguous(), values, advantages.flatten(), old_noise, old_features, beta)
+    if args.separate_critic:
+        critic_damping = torch.full_like(damping, args.kwng_critic_damping)
+        natural, trusted = precondition(gradients[1], metrics[1], critic_damping, args)
+        direction = torch.cat([direction, unit_length(natural, gradients[1])])
+        logs["kwng/critic_cosine"] = torch.cosine_similarity(natural, gradients[1], dim=0)
+        logs["kwng/critic_fallback_share"] = 1 - trusted.float()
+    return Descent(direction, gradient, beta, logs)
 
 
 def draw_minibatches(batch: Batch, args: Args) -> Iterator[Draws]:
-    device, samples = batch.obs.device, batch.old_noise.shape[1:]
+    device = batch.obs.device
     width = embed(batch.old_mean, batch.old_std, batch.old_values, batch.old_noise).shape[1]
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=device).chunk(args.num_minibatches):
-            noise = torch.randn(len(rows), *samples, device=device)
-            yield Draws(rows, noise, torch.randint(width, (args.kwng_basis,), device=device))
+            noise = torch.randn_like(batch.old_noise[: len(rows)])
+            coordinates = torch.randint(width, (args.kwng_basis,), device=device)
+            yield Draws(rows, noise, coordinates)
+
+
+def draw_states(batch: Batch, args: Args) -> Draws:
+    """The sample for a whole rollout's metric. Its basis points take the coordinates in turn."""
+    count = max(args.kwng_states, args.kwng_basis)
+    rows = torch.randperm(len(batch.obs), device=batch.obs.device)[:count]
+    noise = torch.randn_like(batch.old_noise[: len(rows)])
+    return Draws(rows, noise, coordinates=torch.arange(args.kwng_basis, device=rows.device))
+
+
+def descend(optimizers: list[torch.optim.Optimizer], direction: Tensor) -> None:
+    """Each optimizer holds one stretch of θ, and takes its stretch of the direction for the gradient."""
+    for optimizer in optimizers:
+        (weights,) = optimizer.param_groups[0]["params"]
+        weights.grad = direction[: len(weights)]
+        direction = direction[len(weights) :]
+        optimizer.step()
 
 
 def update(
@@ -458,98 +652,167 @@ def update(
     args: Args,
     descent_direction: Callable[..., Descent] = descent_direction,  # or compiled
     objective: Callable[..., tuple[Tensor, object]] = objective,  # likewise
+    critic_optimizer: torch.optim.Optimizer | None = None,
 ) -> dict[str, Tensor]:
-    """The epochs of one rollout. They move θ and ε, hand θ to the agent, and never wait for the host."""
+    """The epochs of one rollout. They move θ, hand it to the agent, and never wait for the host."""
+    optimizers = [optimizer] if critic_optimizer is None else [optimizer, critic_optimizer]
+    metrics = None
+    if args.kwng and args.kwng_every == "rollout":
+        metrics = estimate_metrics(theta, agent, batch, draw_states(batch, args), args)
+
     history = defaultdict(list)
     for number, draws in enumerate(draw_minibatches(batch, args)):
-        theta.grad, gradient, beta, metrics = descent_direction(
-            theta.detach(), agent, batch, draws, clip, damping, args
-        )
-        batch.beta.index_copy_(0, draws.rows, beta)
         before = theta.clone()
-        optimizer.step()
+        direction, gradient, beta, logs = descent_direction(before, agent, batch, draws, clip, damping, args, metrics)
+        descend(optimizers, direction)
+        batch.beta.index_copy_(0, draws.rows, beta)
+
         if args.kwng and args.kwng_adapt_every and number % args.kwng_adapt_every == 0:
             loss_after, _ = objective(theta.detach(), agent, batch, draws, clip, args, dual_steps=0)
-            reduction, predicted = metrics["losses/total"] - loss_after, gradient @ (before - theta)
-            new_damping, metrics["kwng/rho"] = adapt_damping(damping, reduction, predicted)
-            damping.copy_(new_damping)
-            metrics["kwng/damping"] = new_damping
-        for tag, value in metrics.items():
+            reduction = logs["losses/total"] - loss_after
+            predicted = gradient @ (before - theta)
+            logs["kwng/damping"], logs["kwng/rho"] = adapt_damping(damping, reduction, predicted)
+            damping.copy_(logs["kwng/damping"])
+        for tag, value in logs.items():
             history[tag].append(value)
+
     agent.load_state_dict(unflatten(theta, agent), strict=False)  # θ holds the weights, not the statistics
-    # ρ is NaN where a step went uphill; a NaN anywhere else must show.
-    return {tag: (torch.nanmean if tag == "kwng/rho" else torch.mean)(torch.stack(v)) for tag, v in history.items()}
+    if args.wasserstein != "off":
+        history["wasserstein/gradient_share"].append(penalty_share(before, gradient, agent, batch, draws, args))
+    return summarize(history, batch)
+
+
+# ---- Diagnostics
+
+
+def penalty_share(theta: Tensor, gradient: Tensor, agent: Agent, batch: Batch, draws: Draws, args: Args) -> Tensor:
+    """‖c_W·∇W‖ / ‖g‖ on one minibatch, over the weights that W depends on."""
+    minibatch = Batch(*[column[draws.rows] for column in batch])
+
+    def penalty(theta: Tensor) -> Tensor:
+        mean, std, _ = agent.forward_with(theta, minibatch.obs)
+        return wasserstein_penalty(mean, std, agent, minibatch, draws.noise, args, dual_steps=0)[0]
+
+    pull = args.wasserstein_coef * torch.func.grad(penalty)(theta)
+    return pull.norm() / (gradient * (pull != 0)).norm().clamp(min=1e-12)
+
+
+def summarize(history: dict[str, list[Tensor]], batch: Batch) -> dict[str, Tensor]:
+    logs = {tag: torch.stack(values).mean() for tag, values in history.items()}
+    if "kwng/rho" in history:  # the gain is NaN where a step went uphill; a NaN anywhere else must show
+        logs["kwng/rho"] = torch.stack(history["kwng/rho"]).nanmean()
+    logs["losses/explained_variance"] = explained_variance(batch.old_values, batch.advantages + batch.old_values)
+    logs["charts/std"] = batch.old_std.mean()
+    return logs
+
+
+# ---- Training
 
 
 def make_optimizer(theta: Tensor, args: Args) -> torch.optim.Optimizer:
     if args.optimizer == "adam":
-        return torch.optim.Adam([theta], args.learning_rate, eps=1e-5, fused=can_fuse(theta.device))
-    return torch.optim.SGD([theta], args.learning_rate, momentum=0.9 if args.optimizer == "momentum" else 0.0)
+        return torch.optim.Adam([theta], args.learning_rate, eps=1e-5, fused=harness.can_fuse(theta.device))
+    momentum = 0.9 if args.optimizer == "momentum" else 0.0
+    return torch.optim.SGD([theta], args.learning_rate, momentum)
+
+
+def make_optimizers(theta: Tensor, agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
+    parts = split_off_critic(theta, agent, args)
+    optimizers = {"optimizer": make_optimizer(parts[0], args)}
+    if args.separate_critic and args.kwng:
+        # A running average of its unit steps. Adam would rescale them weight by weight, and undo the metric.
+        optimizers["critic_optimizer"] = torch.optim.SGD([parts[1]], momentum=0.8, dampening=0.8)
+    elif args.separate_critic:
+        optimizers["critic_optimizer"] = make_optimizer(parts[1], args)
+    return optimizers
 
 
 def schedule(step: int, args: Args) -> tuple[float, float]:
     """The learning rate and the clip range of the rollout that starts at `step`."""
     remaining = 1 - step / args.total_timesteps
-    decays = step // (args.num_envs * args.num_steps * args.lr_decay_every) if args.lr_decay_every else 0
-    learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1) * args.lr_decay_factor**-decays
-    return learning_rate, args.clip_coef * (remaining if args.anneal_clip else 1)
+    learning_rate = args.learning_rate * remaining if args.anneal_lr else args.learning_rate
+    if args.lr_decay_every:
+        rollouts = step // (args.num_envs * args.num_steps)
+        learning_rate *= args.lr_decay_factor ** -(rollouts // args.lr_decay_every)
+    clip_coef = args.clip_coef * remaining if args.anneal_clip else args.clip_coef
+    return learning_rate, clip_coef
+
+
+def set_learning_rates(optimizers: dict[str, torch.optim.Optimizer], learning_rate: float, args: Args) -> None:
+    """The critic's step size falls in proportion to the actor's."""
+    optimizers["optimizer"].param_groups[0]["lr"] = learning_rate
+    if args.separate_critic:
+        at_start = args.kwng_critic_step if args.kwng else args.critic_learning_rate
+        optimizers["critic_optimizer"].param_groups[0]["lr"] = at_start * learning_rate / args.learning_rate
 
 
 def check(args: Args) -> None:
-    size = args.num_envs * args.num_steps
-    batch = f"the batch of {size} steps (--num-envs × --num-steps)"
-    if size % args.num_minibatches or size < 2 * args.num_minibatches:
-        raise UsageError(f"--num-minibatches {args.num_minibatches} must divide {batch} into parts of 2 or more")
-    if args.total_timesteps < size:
-        raise UsageError(f"--total-timesteps {args.total_timesteps} is less than {batch}: raise it")
-    if args.kwng and args.kwng_basis > size // args.num_minibatches:
-        raise UsageError(f"--kwng-basis {args.kwng_basis} is more than a minibatch: lower it or --num-minibatches")
+    """Refuse what cannot run, and name the changed flags that the chosen modes leave idle."""
+    harness.check_batch(args)
+    states = args.num_envs * args.num_steps // (args.num_minibatches if args.kwng_every == "minibatch" else 1)
+    if args.kwng and args.kwng_basis > max(states, Args.kwng_basis):
+        raise harness.UsageError(f"--kwng-basis {args.kwng_basis} is more than the metric's {states} states: lower it")
+    if not args.kwng:
+        harness.note_idle(args, "with --no-kwng", "kwng_*")
+    elif args.separate_critic:
+        harness.note_idle(args, "on a critic whose steps have --kwng-critic-step", "critic_learning_rate", "vf_coef")
+    if not args.separate_critic:
+        harness.note_idle(args, "with --no-separate-critic", "*critic_*")
+    if args.kwng_every == "minibatch":
+        harness.note_idle(args, "with --kwng-every minibatch", "kwng_states")
+    if args.wasserstein != "dual":
+        harness.note_idle(args, "without --wasserstein dual", "dual_*", "*feature*", "shared_noise")
+    if args.wasserstein != "dual" and (args.kwng_state or not args.kwng):
+        harness.note_idle(args, "without --wasserstein dual or --no-kwng-state", "num_action_samples")
+    if args.wasserstein == "off":
+        harness.note_idle(args, "with --wasserstein off", "wasserstein_coef")
 
 
 def train(args: Args) -> Path:
-    args = resolve(args, ALGORITHM)
+    args = harness.resolve(args, ALGORITHM)
     check(args)
-    with Run(args, ALGORITHM) as run, Envs(args) as envs:
+    with harness.Run(args, ALGORITHM) as run, harness.Envs(args) as envs:
         if envs.sizes.discrete:
-            raise UsageError(
-                f"{args.env_id} has discrete actions and this script needs a Box: use ppo_kl.py or trpo.py"
-            )
-        agent = Agent(envs.sizes, args).to(run.device).requires_grad_(False)  # the gradients are taken through θ
+            raise harness.UsageError(f"{args.env_id} has discrete actions, not a Box: use ppo_kl.py or trpo.py")
+        agent = Agent(envs.sizes, args).to(run.device)
+        agent.requires_grad_(False)  # the gradients are taken through θ
         theta = parameters_to_vector(agent.parameters())
-        optimizer = make_optimizer(theta, args)
+        optimizers = make_optimizers(theta, agent, args)
         damping = torch.tensor(args.kwng_damping, device=run.device)
         scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
-        run.keep(envs.sizes, agent=agent, theta=theta, optimizer=optimizer, damping=damping, scaler=scaler, envs=envs)
-        fast_direction, fast_objective = compiled(descent_direction, args.compile), compiled(objective, args.compile)
+        run.keep(envs.sizes, agent=agent, theta=theta, damping=damping, scaler=scaler, envs=envs, **optimizers)
+        fast_direction = harness.compiled(descent_direction, args.compile)
+        fast_objective = harness.compiled(objective, args.compile)
 
         while not run.finished:
             learning_rate, clip_coef = schedule(run.step, args)
-            optimizer.param_groups[0]["lr"] = learning_rate
-            clip = torch.tensor(clip_coef, device=run.device)  # a tensor, or each new value would compile anew
+            set_learning_rates(optimizers, learning_rate, args)
             batch = collect(agent, envs, scaler, args)
             run.advance(len(batch.obs), envs.pop_episodes())
-            metrics = update(agent, theta, optimizer, damping, batch, clip, args, fast_direction, fast_objective)
-            run.log({**metrics, "charts/learning_rate": learning_rate, "charts/std": batch.old_std.mean()})
-            if run.evaluation_due():
-                run.evaluate(agent.act)
-            run.save_if_due()
+            logs = update(
+                agent,
+                theta,
+                optimizers["optimizer"],
+                damping,
+                batch,
+                torch.tensor(clip_coef, device=run.device),  # a tensor, or each new value would compile anew
+                args,
+                fast_direction,
+                fast_objective,
+                optimizers.get("critic_optimizer"),
+            )
+            run.log({**logs, "charts/learning_rate": learning_rate})
+            run.end_iteration(agent.act)  # evaluate, save, stop on a signal
     return run.folder
 
 
 def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
-    checkpoint = load_checkpoint(folder, ALGORITHM)
-    agent = Agent(Sizes(**checkpoint["sizes"]), restore(Args, checkpoint["args"]))
-    load_weights(agent, checkpoint["state"]["agent"])
-    return agent.to(device)
+    return harness.load_agent(Agent, Args, ALGORITHM, folder).to(device)
 
 
 def play(args: Args) -> list[float]:
-    args = resolve(args, ALGORITHM)
-    agent = load_agent(str(args.play), pick_device(args))
-    return play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)
+    return harness.play_run(load_agent, args, ALGORITHM)
 
 
 if __name__ == "__main__":
-    with exit_status():
-        args = parse(Args, __doc__)
-        play(args) if args.play else train(args)
+    harness.main(Args, train, play, __doc__)

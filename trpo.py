@@ -24,22 +24,40 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from common.checkpoint import load_checkpoint, load_weights
-from common.device import can_fuse, compiled, pick_device
-from common.env import Sizes
-from common.errors import UsageError, exit_status
-from common.flags import Count, Fraction, NonNegative, Positive, VectorArgs, parse, resolve, restore
+from common import harness
 from common.gae import gae
-from common.play import play_episodes
-from common.run import Run
-from common.stats import RewardScaler, RunningStats
-from common.vector import Envs
+from common.harness import Count, Fraction, NonNegative, Positive
+from common.stats import RewardScaler, RunningStats, explained_variance
 
 ALGORITHM = "trpo"
 
 
 @dataclass
-class Args(VectorArgs):
+class Args(harness.VectorArgs):
+    # Trust region
+    norm_adv: bool = True
+    """standardise the advantages of each rollout"""
+    max_kl: Positive = 0.01
+    """δ, the bound on the mean KL divergence of a step"""
+    cg_iterations: Count = 10
+    """conjugate gradient iterations"""
+    cg_damping: NonNegative = 0.1
+    """the multiple of the identity that is added to F"""
+    line_search_steps: Count = 10
+    """step lengths to try before giving up"""
+    backtrack_factor: Fraction = 0.8
+    """what a refused step is multiplied by"""
+
+    # Critic
+    num_minibatches: Count = 8
+    """minibatches in an epoch"""
+    update_epochs: Count = 5
+    """passes over each rollout"""
+    learning_rate: Positive = 1e-3
+    """Adam's step size"""
+    critic_l2: NonNegative = 0.0
+    """the weight of the critic's squared parameters in its loss"""
+
     # Rollouts
     num_envs: Count = 16
     """environments stepped side by side"""
@@ -66,29 +84,13 @@ class Args(VectorArgs):
     init_log_std: float = -0.5
     """log σ at the start"""
 
-    # Trust region
-    norm_adv: bool = True
-    """standardise the advantages of each rollout"""
-    max_kl: Positive = 0.01
-    """δ, the bound on the mean KL divergence of a step"""
-    cg_iterations: Count = 10
-    """conjugate gradient iterations"""
-    cg_damping: NonNegative = 0.1
-    """the multiple of the identity that is added to F"""
-    line_search_steps: Count = 10
-    """step lengths to try before giving up"""
-    backtrack_factor: Fraction = 0.8
-    """what a refused step is multiplied by"""
+    def worth_compiling(self) -> bool:
+        """Unless --compile or --no-compile is given, compile where the run has gradient steps enough to repay it."""
+        rollouts = self.total_timesteps / (self.num_envs * self.num_steps)
+        return rollouts * self.update_epochs * self.num_minibatches > 30_000
 
-    # Critic
-    num_minibatches: Count = 8
-    """minibatches in an epoch"""
-    update_epochs: Count = 5
-    """passes over each rollout"""
-    learning_rate: Positive = 1e-3
-    """Adam's step size"""
-    critic_l2: NonNegative = 0.0
-    """the weight of the critic's squared parameters in its loss"""
+
+# ---- The networks
 
 
 class Gaussian:
@@ -101,21 +103,28 @@ class Gaussian:
 
     @staticmethod
     def mode(policy: Tensor) -> Tensor:
-        return policy.chunk(2, -1)[0]
+        mean, _ = policy.chunk(2, -1)
+        return mean
 
     @staticmethod
     def log_prob(policy: Tensor, actions: Tensor) -> Tensor:
         mean, log_std = policy.chunk(2, -1)
-        return (-0.5 * ((actions - mean) / log_std.exp()) ** 2 - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        standardised = (actions - mean) / log_std.exp()
+        return (-0.5 * standardised**2 - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
 
     @staticmethod
     def entropy(policy: Tensor) -> Tensor:
-        return (policy.chunk(2, -1)[1] + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+        _, log_std = policy.chunk(2, -1)
+        return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
 
     @staticmethod
     def kl(old: Tensor, new: Tensor) -> Tensor:
-        (old_mean, old_log_std), (mean, log_std) = old.chunk(2, -1), new.chunk(2, -1)
-        spread = ((2 * old_log_std).exp() + (old_mean - mean) ** 2) / (2 * log_std).exp()
+        """KL(old‖new) = Σ log(σ/σ_old) + (σ_old² + (μ_old − μ)²)/2σ² − ½"""
+        old_mean, old_log_std = old.chunk(2, -1)
+        mean, log_std = new.chunk(2, -1)
+        squared_distance = (2 * old_log_std).exp() + (old_mean - mean) ** 2
+        variance = (2 * log_std).exp()
+        spread = squared_distance / variance
         return (log_std - old_log_std + 0.5 * (spread - 1)).sum(-1)
 
 
@@ -124,7 +133,9 @@ class Categorical:
 
     @staticmethod
     def sample(policy: Tensor) -> Tensor:
-        return (policy - (-torch.rand_like(policy).log()).log()).argmax(-1)  # the Gumbel-max trick: no host sync
+        """The Gumbel-max trick, for which a GPU need not wait for the host."""
+        gumbel_noise = -(-torch.rand_like(policy).log()).log()
+        return (policy + gumbel_noise).argmax(-1)
 
     @staticmethod
     def mode(policy: Tensor) -> Tensor:
@@ -132,7 +143,8 @@ class Categorical:
 
     @staticmethod
     def log_prob(policy: Tensor, actions: Tensor) -> Tensor:
-        return policy.log_softmax(-1).gather(-1, actions[:, None]).squeeze(-1)
+        log_probs = policy.log_softmax(-1)
+        return log_probs.gather(-1, actions[:, None]).squeeze(-1)
 
     @staticmethod
     def entropy(policy: Tensor) -> Tensor:
@@ -140,20 +152,24 @@ class Categorical:
 
     @staticmethod
     def kl(old: Tensor, new: Tensor) -> Tensor:
-        return (old.softmax(-1) * (old.log_softmax(-1) - new.log_softmax(-1))).sum(-1)
+        """KL(old‖new) = Σ p_old·log(p_old/p)"""
+        log_ratios = old.log_softmax(-1) - new.log_softmax(-1)
+        return (old.softmax(-1) * log_ratios).sum(-1)
+
+
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+    return layer
 
 
 def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for width in [inputs] + [args.hidden_size] * (args.num_layers - 1):
-        layers += [orthogonal(nn.Linear(width, args.hidden_size), math.sqrt(2)), nn.Tanh()]
-    return nn.Sequential(*layers, orthogonal(nn.Linear(args.hidden_size, outputs), output_gain))
-
-
-def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
+    network = nn.Sequential()
+    for _ in range(args.num_layers):
+        network.append(orthogonal(nn.Linear(inputs, args.hidden_size), math.sqrt(2)))
+        network.append(nn.Tanh())
+        inputs = args.hidden_size
+    return network.append(orthogonal(nn.Linear(inputs, outputs), output_gain))
 
 
 class FreeLogStd(nn.Module):
@@ -171,15 +187,17 @@ def unflatten(theta: Tensor, network: nn.Module) -> dict[str, Tensor]:
     """The network's weights by name, as views of one vector θ."""
     shapes = {name: weight.shape for name, weight in network.named_parameters()}
     pieces = theta.split([shape.numel() for shape in shapes.values()])
-    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+    return {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
 
 
 class Agent(nn.Module):
     """A policy, a critic V(s), and the statistics of the observations."""
 
-    def __init__(self, sizes: Sizes, args: Args) -> None:
+    def __init__(self, sizes: harness.Sizes, args: Args) -> None:
         super().__init__()
-        self.sizes, self.norm_obs, self.clip_obs = sizes, args.norm_obs, args.clip_obs
+        self.sizes = sizes
+        self.norm_obs = args.norm_obs
+        self.clip_obs = args.clip_obs
         self.obs_stats = RunningStats(sizes.obs_shape)
         self.distribution = Categorical if sizes.discrete else Gaussian
         self.actor = mlp(sizes.obs_dim, sizes.act_dim, 0.01, args)
@@ -195,13 +213,14 @@ class Agent(nn.Module):
         """The actor as a pure function of its weights in one vector θ, which is what the maths works on."""
         return torch.func.functional_call(self.actor, unflatten(theta, self.actor), obs)
 
+    def normalize(self, obs: np.ndarray) -> np.ndarray:
+        return self.obs_stats.normalize(obs, self.clip_obs) if self.norm_obs else np.asarray(obs, np.float32)
+
     def observe(self, obs: np.ndarray, learn: bool = False) -> Tensor:
         """Raw observations as the networks take them. Only training lets the statistics `learn`."""
-        if self.norm_obs:
-            if learn:
-                self.obs_stats.update(obs)
-            obs = self.obs_stats.normalize(obs, self.clip_obs)
-        return torch.as_tensor(obs, dtype=torch.float32, device=next(self.parameters()).device)
+        if learn and self.norm_obs:
+            self.obs_stats.update(obs)
+        return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(obs))
@@ -214,6 +233,9 @@ class Agent(nn.Module):
         return self.sizes.stretch(actions.cpu().numpy())
 
 
+# ---- Rollouts
+
+
 class Batch(NamedTuple):
     obs: Tensor  # (batch, obs)
     actions: Tensor  # (batch, act), or (batch,) if discrete
@@ -222,46 +244,103 @@ class Batch(NamedTuple):
     advantages: Tensor  # (batch,)
 
 
-# ---- The trust region step
+@torch.no_grad()
+def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
+    """Play --num-steps in every environment, then work out the values and advantages in one batch."""
+    shape = (args.num_steps, args.num_envs)
+    rewards = np.zeros(shape)
+    terminated = np.zeros(shape, bool)
+    done = np.zeros(shape, bool)  # terminated, or cut off by a time limit
+    next_obs = np.zeros(shape + envs.obs.shape[1:], envs.obs.dtype)  # where each action led, even at an episode's end
+    obs = [agent.observe(envs.obs)]  # these two lists are on the device
+    actions = []
+
+    for t in range(args.num_steps):
+        actions.append(agent.sample(obs[t]))
+        step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
+        obs.append(agent.observe(envs.obs, learn=True))
+        # By the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
+        next_obs[t] = agent.normalize(step.next_obs)
+        rewards[t] = step.reward
+        terminated[t] = step.terminated
+        done[t] = step.terminated | step.truncated
+
+    if args.norm_reward:
+        rewards = scale_rewards(rewards, done)
+    batch_obs = torch.cat(obs[:-1])  # (steps·envs, obs)
+    device = batch_obs.device
+    policy, values = agent(batch_obs)
+    _, next_values = agent(torch.as_tensor(next_obs, device=device).flatten(0, 1))
+    advantages = gae(
+        rewards=torch.as_tensor(rewards, dtype=torch.float32, device=device),
+        values=values.view(shape),
+        next_values=next_values.view(shape),
+        terminated=torch.as_tensor(terminated, device=device),
+        done=torch.as_tensor(done, device=device),
+        gamma=args.gamma,
+        lam=args.gae_lambda,
+    )
+    return Batch(batch_obs, torch.cat(actions), policy, values, advantages.flatten())
+
+
+# ---- The actor: one step within the trust region
 
 
 def surrogate_and_kl(theta: Tensor, agent: Agent, batch: Batch) -> tuple[Tensor, Tensor]:
     """L(θ) = mean(ρA) with ρ = π_θ(a|s) / π_old(a|s), and the mean KL(old‖θ)."""
-    policy, distribution = agent.policy_with(theta, batch.obs), agent.distribution
-    log_ratio = distribution.log_prob(policy, batch.actions) - distribution.log_prob(batch.old_policy, batch.actions)
-    return (log_ratio.exp() * batch.advantages).mean(), distribution.kl(batch.old_policy, policy).mean()
+    distribution = agent.distribution
+    policy = agent.policy_with(theta, batch.obs)
+    log_prob = distribution.log_prob(policy, batch.actions)
+    old_log_prob = distribution.log_prob(batch.old_policy, batch.actions)
+    ratio = (log_prob - old_log_prob).exp()
+    surrogate = (ratio * batch.advantages).mean()
+    kl = distribution.kl(batch.old_policy, policy).mean()
+    return surrogate, kl
 
 
 def fisher_product(kl: Tensor, theta: Tensor, damping: float) -> Callable[[Tensor], Tensor]:
     """v -> (F + damping·I)v. F is the Hessian of the KL at the old θ, so Fv = ∇(∇KL·v): one more backward pass."""
     (kl_gradient,) = torch.autograd.grad(kl, theta, create_graph=True)
-    return lambda v: torch.autograd.grad(kl_gradient, theta, v, retain_graph=True)[0] + damping * v
+
+    def product(v: Tensor) -> Tensor:
+        (fisher_v,) = torch.autograd.grad(kl_gradient, theta, grad_outputs=v, retain_graph=True)
+        return fisher_v + damping * v
+
+    return product
 
 
 def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
-    """x with product(x) ≈ target, and the residual's norm. Once it has converged, further iterations stand still."""
-    solution, residual, search = torch.zeros_like(target), target, target
+    """x with product(x) ≈ target, and the residual's norm."""
+    solution = torch.zeros_like(target)
+    residual = target  # target − product(solution)
+    search = target  # the direction of the next move, which undoes none of the earlier ones
     error = residual @ residual
     for _ in range(iterations):
         image = product(search)
         curvature = search @ image
+        # Once it has converged it stands still. A `break` would make a GPU wait for the host.
         going = (error > 1e-20) & (curvature > 0)
         length = torch.where(going, error / curvature, 0)
-        solution, residual = solution + length * search, residual - length * image
-        old_error, error = error, residual @ residual
-        search = residual + torch.where(going, error / old_error, 0) * search
+        solution = solution + length * search
+        residual = residual - length * image
+        new_error = residual @ residual
+        search = residual + torch.where(going, new_error / error, 0) * search
+        error = new_error
     return solution, error.sqrt()
 
 
 def natural_step(theta: Tensor, agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor, Tensor]:
-    """The full step √(2δ / xᵀFx)·x with Fx = g (F damped), or 0 if there is none; g; and the solver's residual."""
+    """The full step √(2δ / xᵀFx)·x with Fx = g (F damped), or 0 if there is none; g = ∇L; and the solver's residual."""
     theta = theta.detach().requires_grad_()
     surrogate, kl = surrogate_and_kl(theta, agent, batch)
     (gradient,) = torch.autograd.grad(surrogate, theta, retain_graph=True)
     product = fisher_product(kl, theta, args.cg_damping)
     direction, residual = conjugate_gradient(product, gradient, args.cg_iterations)
-    curvature = direction @ product(direction)
-    return torch.where(curvature > 0, (2 * args.max_kl / curvature).sqrt() * direction, 0), gradient, residual
+
+    curvature = direction @ product(direction)  # a step s·x has KL ≈ ½s²·xᵀFx, which we set to δ
+    scale = (2 * args.max_kl / curvature).sqrt()
+    step = torch.where(curvature > 0, scale * direction, 0)
+    return step, gradient, residual
 
 
 def line_search(
@@ -272,63 +351,25 @@ def line_search(
     for backtracks in range(args.line_search_steps):
         trial = theta + args.backtrack_factor**backtracks * step
         surrogate, kl = measure(trial)
-        if surrogate.isfinite() & (surrogate > start) & (kl <= args.max_kl):  # the update's only wait for the host
+        improved = surrogate.isfinite() & (surrogate > start)
+        if improved & (kl <= args.max_kl):  # the update's only wait for the host
             return trial, backtracks
     return theta, args.line_search_steps
-
-
-def critic_loss(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
-    """½·mean(V − R)² + l2·‖weights‖²"""
-    loss = 0.5 * ((critic(obs).squeeze(-1) - returns) ** 2).mean()
-    return loss + l2 * sum((weight**2).sum() for weight in critic.parameters()) if l2 else loss
-
-
-# ---- Training
-
-
-@torch.no_grad()
-def collect(agent: Agent, envs: Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
-    """Play --num-steps in every environment, then work out the values and advantages in one batch."""
-    rollout, steps, seen = [], [], agent.observe(envs.obs)
-    for _ in range(args.num_steps):
-        action = agent.sample(seen)
-        steps.append(envs.step(agent.sizes.stretch(action.cpu().numpy())))
-        # Both by the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
-        seen_next, led_to = agent.observe(envs.obs, learn=True), agent.observe(steps[-1].next_obs)
-        rollout.append((seen, action, led_to))
-        seen = seen_next
-    obs, actions, next_obs = map(torch.cat, zip(*rollout, strict=True))
-    _, rewards, terminated, truncated = map(np.stack, zip(*steps, strict=True))
-
-    on_device = partial(torch.as_tensor, device=obs.device)
-    done = terminated | truncated  # (steps, envs), like the rewards
-    rewards = scale_rewards(rewards, done) if args.norm_reward else rewards
-    policy, values = agent(obs)
-    next_values = agent(next_obs)[-1]
-    advantages = gae(
-        on_device(rewards, dtype=torch.float32),
-        values.view(done.shape),
-        next_values.view(done.shape),
-        on_device(terminated),
-        on_device(done),
-        args.gamma,
-        args.gae_lambda,
-    )
-    return Batch(obs, actions, policy, values, advantages.flatten())
 
 
 def update_actor(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor | float]:
     """One trust region step. Trials are made on θ, so the actor only ever gets weights that have passed."""
     if args.norm_adv:
-        standardised = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
-        batch = batch._replace(advantages=standardised)
+        advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
+        batch = batch._replace(advantages=advantages)
     measure = partial(surrogate_and_kl, agent=agent, batch=batch)
     theta = parameters_to_vector(agent.actor.parameters()).detach()
     step, gradient, residual = natural_step(theta, agent, batch, args)
     new_theta, backtracks = line_search(measure, theta, step, args)
     agent.actor.load_state_dict(unflatten(new_theta, agent.actor))
 
-    (before, _), (after, kl) = measure(theta), measure(new_theta)
+    before, _ = measure(theta)
+    after, kl = measure(new_theta)
     return {
         "losses/policy_loss": -after,
         "losses/entropy": agent.distribution.entropy(batch.old_policy).mean(),
@@ -341,78 +382,98 @@ def update_actor(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor | f
     }
 
 
+# ---- The critic: ordinary regression on the returns
+
+
+def critic_loss(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
+    """½·mean(V − R)² + l2·‖weights‖²"""
+    values = critic(obs).squeeze(-1)
+    loss = 0.5 * ((values - returns) ** 2).mean()
+    if l2:
+        loss = loss + l2 * sum((weight**2).sum() for weight in critic.parameters())
+    return loss
+
+
+def backpropagate(loss_of: Callable[..., Tensor], critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
+    """Leave the loss's gradient in each weight's `.grad`. This is the function that gets compiled."""
+    loss = loss_of(critic, obs, returns, l2)
+    loss.backward()
+    return loss.detach()
+
+
 def update_critic(
     agent: Agent,
     optimizer: torch.optim.Optimizer,
     batch: Batch,
     args: Args,
-    critic_loss: Callable[..., Tensor] = critic_loss,  # or compiled
+    critic_loss: Callable[..., Tensor] = critic_loss,
+    backpropagate: Callable[..., Tensor] = backpropagate,  # or compiled
 ) -> dict[str, Tensor]:
-    returns, losses = batch.advantages + batch.old_values, []
+    returns = batch.advantages + batch.old_values
+    losses = []
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
-            loss = critic_loss(agent.critic, batch.obs[rows], returns[rows], args.critic_l2)
             optimizer.zero_grad()
-            loss.backward()
+            loss = backpropagate(critic_loss, agent.critic, batch.obs[rows], returns[rows], args.critic_l2)
             optimizer.step()
-            losses.append(loss.detach())
-    return {"losses/value_loss": torch.stack(losses).mean()}
+            losses.append(loss)
+    return {
+        "losses/value_loss": torch.stack(losses).mean(),
+        "losses/explained_variance": explained_variance(batch.old_values, returns),
+    }
+
+
+# ---- Diagnostics
 
 
 def describe_batch(steps: int, seconds: float, returns: list[float]) -> dict[str, float]:
-    """Only episodes that have ended count as returns."""
-    summaries: dict[str, Callable[..., float]] = {"min": min, "mean": np.mean, "max": max, "total": sum}
-    described = {f"batch/{name}_return": summary(returns) for name, summary in summaries.items() if returns}
-    return described | {"batch/steps": steps, "batch/sampling_seconds": seconds}
+    logs = {"batch/steps": steps, "batch/sampling_seconds": seconds}
+    if returns:  # of the episodes that have ended
+        logs["batch/min_return"] = min(returns)
+        logs["batch/mean_return"] = float(np.mean(returns))
+        logs["batch/max_return"] = max(returns)
+        logs["batch/total_return"] = sum(returns)
+    return logs
+
+
+# ---- Training
 
 
 def check(args: Args) -> None:
-    size = args.num_envs * args.num_steps
-    batch = f"the batch of {size} steps (--num-envs × --num-steps)"
-    if size % args.num_minibatches or size < 2 * args.num_minibatches:
-        raise UsageError(f"--num-minibatches {args.num_minibatches} must divide {batch} into parts of 2 or more")
-    if args.total_timesteps < size:
-        raise UsageError(f"--total-timesteps {args.total_timesteps} is less than {batch}: raise it")
+    harness.check_batch(args)
 
 
 def train(args: Args) -> Path:
-    args = resolve(args, ALGORITHM)
+    args = harness.resolve(args, ALGORITHM)
     check(args)
-    with Run(args, ALGORITHM) as run, Envs(args) as envs:
+    with harness.Run(args, ALGORITHM) as run, harness.Envs(args) as envs:
         agent = Agent(envs.sizes, args).to(run.device)
         weights = agent.critic.parameters()  # the actor has no optimizer
-        optimizer = torch.optim.Adam(weights, args.learning_rate, eps=1e-5, fused=can_fuse(run.device))
+        optimizer = torch.optim.Adam(weights, args.learning_rate, eps=1e-5, fused=harness.can_fuse(run.device))
         scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
         run.keep(envs.sizes, agent=agent, optimizer=optimizer, scaler=scaler, envs=envs)
-        fast_loss = compiled(critic_loss, args.compile)
+        fast_backpropagate = harness.compiled(backpropagate, args.compile)
 
         while not run.finished:
             started = run.seconds
-            batch, episodes = collect(agent, envs, scaler, args), envs.pop_episodes()
+            batch = collect(agent, envs, scaler, args)
+            episodes = envs.pop_episodes()
             run.advance(len(batch.obs), episodes)
-            sampling = describe_batch(len(batch.obs), run.seconds - started, [episode.total for episode in episodes])
-            metrics = update_actor(agent, batch, args) | update_critic(agent, optimizer, batch, args, fast_loss)
-            run.log(metrics | sampling)
-            if run.evaluation_due():
-                run.evaluate(agent.act)
-            run.save_if_due()
+            returns = [episode.total for episode in episodes]
+            run.log(describe_batch(len(batch.obs), run.seconds - started, returns))
+            run.log(update_actor(agent, batch, args))
+            run.log(update_critic(agent, optimizer, batch, args, backpropagate=fast_backpropagate))
+            run.end_iteration(agent.act)  # evaluate, save, stop on a signal
     return run.folder
 
 
 def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
-    checkpoint = load_checkpoint(folder, ALGORITHM)
-    agent = Agent(Sizes(**checkpoint["sizes"]), restore(Args, checkpoint["args"]))
-    load_weights(agent, checkpoint["state"]["agent"])
-    return agent.to(device)
+    return harness.load_agent(Agent, Args, ALGORITHM, folder).to(device)
 
 
 def play(args: Args) -> list[float]:
-    args = resolve(args, ALGORITHM)
-    agent = load_agent(str(args.play), pick_device(args))
-    return play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)
+    return harness.play_run(load_agent, args, ALGORITHM)
 
 
 if __name__ == "__main__":
-    with exit_status():
-        args = parse(Args, __doc__)
-        play(args) if args.play else train(args)
+    harness.main(Args, train, play, __doc__)

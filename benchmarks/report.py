@@ -18,9 +18,9 @@ import numpy as np
 import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
-from common.checkpoint import load_checkpoint
-from common.errors import UsageError, exit_status, import_extra, say
-from common.flags import flag
+from common.harness.checkpoint import load_checkpoint
+from common.harness.errors import UsageError, exit_status, import_extra, say
+from common.harness.flags import flag
 
 Record = dict[str, Any]
 Panels = dict[str, dict[str, list[np.ndarray]]]  # title -> label -> each seed's (x, y) points

@@ -87,8 +87,8 @@ class Clock:
 
 
 def run_script(script: str, flags: str, clock: Clock, device: str) -> None:
-    from common.flags import parse
-    from common.run import Run
+    from common.harness.flags import parse
+    from common.harness.run import Run
 
     module = importlib.import_module(script)
     Run.save_if_due = lambda self: clock.tick(self.step)  # type: ignore[method-assign]

@@ -24,7 +24,7 @@ import tyro
 from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
-from common.errors import UsageError, exit_status
+from common.harness.errors import UsageError, exit_status
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Args:
     out: Path = Path("runs/sweep")
     """where the run folders and their logs go"""
     workers: int = 2
-    """local runs at a time, one thread each"""
+    """local runs at a time, one core each"""
     ray_address: str | None = None
     """run on Ray instead: local, auto or HOST:PORT. Every node must see the scripts and --out at the same paths"""
 
@@ -81,7 +81,7 @@ def execute(job: Job, directory: str) -> tuple[Job, str | None]:
     """The job, and what went wrong if anything did."""
     log = job.folder.with_name(job.folder.name + ".log")
     with log.open("a") as file:
-        command = [sys.executable, str(job.script), "--resume", str(job.folder), *job.flags]
+        command = [sys.executable, str(job.script), "--resume", str(job.folder), "--env-workers", "1", *job.flags]
         status = subprocess.call(command, stdout=file, stderr=file, cwd=directory)
     if status:
         last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -100,7 +100,7 @@ def run_locally(jobs: list[Job], workers: int) -> Iterator[tuple[Job, str | None
 
 
 def run_on_ray(jobs: list[Job], address: str) -> Iterator[tuple[Job, str | None]]:
-    from common.cluster import ray_session
+    from common.harness.cluster import ray_session
 
     with ray_session(address, os.cpu_count() or 1) as ray:
         pending = {ray.remote(execute).remote(job, os.getcwd()): job for job in jobs}

@@ -1,9 +1,14 @@
-"""Running statistics, for normalising observations and scaling rewards. They sit on the host, in float64."""
+"""Running statistics, on the host and in float64, for observations and rewards; and how well a critic fits."""
 
 from typing import Any
 
 import numpy as np
 import torch
+
+
+def explained_variance(values: torch.Tensor, returns: torch.Tensor) -> torch.Tensor:
+    """1 − Var(R − V)/Var(R): 1 for a perfect critic, 0 for a constant one, and negative for a worse one."""
+    return 1 - (returns - values).var() / returns.var().clamp(min=1e-8)
 
 
 class RunningStats(torch.nn.Module):

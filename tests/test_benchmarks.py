@@ -10,7 +10,7 @@ import speed
 import sweep
 from helpers import ENVIRON, ROOT, SHIPPED, assert_same_run, final_return, finish, launch, tiny, train, words
 
-from common.errors import TrainingError, UsageError
+from common.harness.errors import TrainingError, UsageError
 
 
 def test_a_sweep_survives_a_failure_resumes_and_skips(monkeypatch, capsys):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from common.checkpoint import load_checkpoint, save_checkpoint
-from common.errors import TrainingError
+from common.harness.checkpoint import load_checkpoint, save_checkpoint
+from common.harness.errors import TrainingError
 
 
 def test_numpy_values_are_converted_and_others_refused_before_the_good_file_is_touched():

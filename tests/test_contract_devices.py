@@ -11,8 +11,8 @@ import torch._lazy
 import torch._lazy.ts_backend
 from helpers import SCRIPTS, SHIPPED, load, play, resume, saved, train
 
-from common.device import compiled
-from common.run import Run
+from common.harness.device import compiled
+from common.harness.run import Run
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
 # The functions of each script that must never wait for the host. (TRPO's line search reads one value for each trial.)

@@ -19,7 +19,7 @@ from helpers import (
     train,
 )
 
-from common.errors import TrainingError, UsageError
+from common.harness.errors import TrainingError, UsageError
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
 USUAL = [

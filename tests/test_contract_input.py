@@ -11,8 +11,8 @@ import pytest
 import torch
 from helpers import OFF_POLICY, ON_POLICY, ROOT, SCRIPTS, files, load, play, resume, saved, tiny, train, words
 
-from common.errors import UsageError
-from common.flags import flag, parse
+from common.harness.errors import UsageError
+from common.harness.flags import flag, parse
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
 

@@ -30,10 +30,10 @@ from helpers import (
     train,
 )
 
-from common.checkpoint import load_checkpoint
-from common.errors import TrainingError, UsageError
+from common.harness.checkpoint import load_checkpoint
+from common.harness.errors import TrainingError, UsageError
+from common.harness.run import Run
 from common.logger import Logger
-from common.run import Run
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
 ROWS = Logger.rows

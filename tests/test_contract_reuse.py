@@ -29,7 +29,7 @@ from helpers import (
     words,
 )
 
-from common.run import Run
+from common.harness.run import Run
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
 LOSS_EDITS = {

@@ -8,9 +8,9 @@ import pytest
 import torch
 from helpers import OFF_POLICY, files, load, resume, saved, spy, table, train
 
-from common.env import Sizes
-from common.errors import UsageError
-from common.experience import read_experiences
+from common.harness.env import Sizes
+from common.harness.errors import UsageError
+from common.harness.experience import read_experiences
 
 each_script = pytest.mark.parametrize("name", OFF_POLICY)
 SIZES, WIDTHS = Sizes((2,), 1, low=(-1,), high=(1,)), {"o": 2, "a": 1, "r": 1, "o2": 2, "d": 1}

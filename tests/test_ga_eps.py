@@ -26,7 +26,7 @@ from helpers import (
 from torch.nn import functional
 
 import ga_eps as ga
-from common.env import Sizes
+from common.harness.env import Sizes
 
 NAME = "ga_eps"
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from helpers import ENVIRON, finish, launch, tiny, train
 
-from common.env import make_env
-from common.errors import UsageError
-from common.flags import RunArgs
-from common.play import check_rendering, evaluate
+from common.harness.env import make_env
+from common.harness.errors import UsageError
+from common.harness.flags import RunArgs
+from common.harness.play import check_rendering, evaluate
 
 HEADLESS = {key: value for key, value in ENVIRON.items() if key not in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")}
 

@@ -8,8 +8,8 @@ from torch.distributions import Normal
 from torch.nn.utils import parameters_to_vector
 
 import ppo_kwng as k
-from common.env import Sizes
 from common.features import RandomFeatures
+from common.harness.env import Sizes
 
 DOUBLE = dict(dtype=torch.float64)
 

@@ -6,7 +6,7 @@ import torch
 from helpers import final_return, saved, scalars, spy, table, train
 
 import td3_uncertainty as td3
-from common.env import Sizes
+from common.harness.env import Sizes
 
 NAME, SIZES = "td3_uncertainty", Sizes((3,), 2, low=(-1, 10), high=(1, 20))
 

@@ -7,7 +7,7 @@ from torch import distributions
 from torch.nn.utils import parameters_to_vector
 
 import trpo
-from common.env import Sizes
+from common.harness.env import Sizes
 
 
 def reference(policy, discrete):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from helpers import resume, table, train
 
-from common.checkpoint import portable
-from common.flags import VectorArgs
-from common.vector import Envs
+from common.harness.checkpoint import portable
+from common.harness.flags import VectorArgs
+from common.harness.vector import Envs
 
 
 def toy(seed=1, **kwargs):

@@ -8,31 +8,25 @@ import signal
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from statistics import fmean
 from typing import Any, Self, SupportsFloat
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from common.checkpoint import load_checkpoint, load_weights, portable, save_checkpoint
-from common.device import get_random_state, pick_device, seed_everything, set_random_state
-from common.env import Sizes
-from common.errors import TrainingError, import_extra, say
-from common.flags import RunArgs
-from common.folder import check_unused, choose_folder, lock_folder, script_of, write_record
+from common.harness._progress import Progress
+from common.harness.checkpoint import load_checkpoint, load_weights, portable, save_checkpoint
+from common.harness.device import get_random_state, pick_device, seed_everything, set_random_state
+from common.harness.env import Sizes
+from common.harness.errors import TrainingError, import_extra, say
+from common.harness.flags import RunArgs
+from common.harness.folder import check_unused, choose_folder, lock_folder, script_of, write_record
+from common.harness.play import Policy, check_rendering, check_sizes, evaluate
 from common.logger import Episode, Logger
-from common.play import Policy, check_rendering, check_sizes, evaluate
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WEIGHTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # no thread that outlives the run
 
 
 class Run:
@@ -42,9 +36,8 @@ class Run:
         self._args, self._algorithm, self._exit = args, algorithm, ExitStack()
         self.folder, self.step, self.resumed = choose_folder(args, algorithm), 0, False
         self._stride = self._signal = 0  # the steps of the last iteration; the signal that asked us to stop
-        self._started = self._reported = self._flushed = time.monotonic()
+        self._started = self._flushed = time.monotonic()
         self._logged = 0  # the step of the last `log`
-        self._recent: deque[float] = deque(maxlen=20)
         check_unused(self.folder, bool(args.resume))
         self._wandb = import_extra("wandb", "wandb") if args.track else None
         check_rendering(args)
@@ -91,12 +84,14 @@ class Run:
             self._logger.mirror = self._wandb.init(name=self.folder.name, dir=self.folder, config=config)
             self._logger.mirror.define_metric("*", step_metric="global_step")
         say(f"Run folder: {self.folder}" + (f", resumed at step {self.step:,}" if self.resumed else ""))
+        if "envs" in objects:
+            say(f"Learning on {self.device}, with {objects['envs']}.")
         if self.finished:
             say("This run has spent its budget: raise --total-timesteps to go on.")
         elif self.resumed:
             self._save()  # the flags that were given anew, a larger budget above all, must outlive an early kill
-        bar = _Bar(total=self._args.total_timesteps, initial=self.step, unit="step", smoothing=0.05, disable=None)
-        self._bar = self._exit.enter_context(bar)
+        self._progress = Progress(self.step, self._args.total_timesteps)
+        self._exit.callback(self._progress.close)
 
     @property
     def finished(self) -> bool:
@@ -113,19 +108,14 @@ class Run:
         if self.step > self._args.total_timesteps:
             say(f"The last iteration took {steps:,} steps, which passes the budget: the run ends at {self.step:,}.")
         for step, env, total, length in episodes:
-            self._recent.append(total)
+            self._progress.returns.append(total)
             row = {"step": step, "env": env, "return": total, "length": length, "seconds": self.seconds}
             self.write("episodes.tsv", row)
             self._logger.scalars(step, {"charts/episodic_return": total, "charts/episodic_length": length})
-        recent = f"return {fmean(self._recent):,.1f}" if self._recent else "no episode finished yet"
-        self._bar.set_postfix_str(recent, refresh=False)
-        self._bar.update(steps)
+        self._progress.show(self.step)
         if (now := time.monotonic()) > self._flushed + 1:
             self._flushed = now
             self._logger.flush()
-        if self._bar.disable and now > self._reported + 30:
-            self._reported = now
-            say(f"step {self.step:,} of {self._args.total_timesteps:,}, {self.step / self.seconds:,.0f}/s, {recent}")
 
     def every(self, steps: int) -> bool:
         """Whether the last iteration reached a multiple of `steps`. Never, for 0."""
@@ -138,13 +128,19 @@ class Run:
             if tag.startswith("losses/") and not math.isfinite(value):
                 raise TrainingError(f"non-finite {tag} at step {self.step}: scale the rewards or lower the step size")
         if self._logged != self.step:
-            self._logged, values["charts/SPS"] = self.step, self.step / self.seconds
+            self._logged, values["charts/SPS"] = self.step, self._progress.pace(self.step)
         self._logger.scalars(self.step, values)
 
     def write(self, table: str, columns: dict[str, Any]) -> None:
         """Append rows to a table in the run folder. A (rows, n) array or tensor makes columns name_0 … name_n-1."""
         arrays = {k: v.detach().cpu().numpy() if isinstance(v, torch.Tensor) else v for k, v in columns.items()}
         self._logger.rows(table, arrays)
+
+    def end_iteration(self, policy: Policy) -> None:
+        """Evaluate and save if it is time, and stop if a signal has come. Call this last in an iteration."""
+        if self.evaluation_due():
+            self.evaluate(policy)
+        self.save_if_due()
 
     def evaluation_due(self) -> bool:
         return self.finished or self.every(self._args.eval_every)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from common.env import Sizes
-from common.errors import UsageError, say
+from common.harness.env import Sizes
+from common.harness.errors import UsageError, say
 
 _BLOCK = 4096  # rows in memory at a time
 _WORDS = {"true": "1", "false": "0", "": "nan", "na": "nan"}

@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
-from common.checkpoint import atomic, portable
-from common.errors import UsageError
-from common.flags import RunArgs
+from common.harness.checkpoint import atomic, portable
+from common.harness.errors import UsageError
+from common.harness.flags import RunArgs
 
 
 def script_of(args: RunArgs) -> Path | None:

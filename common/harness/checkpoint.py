@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from common.errors import TrainingError, UsageError
+from common.harness.errors import TrainingError, UsageError
 
 FORMAT = 1
 

@@ -1,39 +1,55 @@
 """Where and how the maths runs: the device, its memory, its random numbers and the compiler."""
 
+import logging
 import os
 import random
+import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
-from common.errors import UsageError, say
-from common.flags import RunArgs
+from common.harness.errors import UsageError, say
+from common.harness.flags import RunArgs
 
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
+_seconds_compiling = 0.0
 
 
 def pick_device(args: RunArgs) -> torch.device:
-    if args.device is None:
-        if args.cuda and not torch.cuda.is_available():
-            say("No CUDA device was found: running on the CPU.")
-        return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    if args.device is not None:
+        if reason := _why_unusable(args.device):
+            raise UsageError(f"--device {args.device} cannot be used ({reason}): try --device cpu")
+        return torch.device(args.device)
+    if not args.cuda:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        say("No CUDA device was found: running on the CPU.")
+        return torch.device("cpu")
+    if reason := _why_unusable("cuda"):
+        say(f"The GPU cannot be used ({reason}): running on the CPU.")
+        return torch.device("cpu")
+    return torch.device("cuda")
+
+
+def _why_unusable(device: str) -> str | None:
+    """Run one kernel: a card that is too old for this build of torch is "available", and fails only here."""
     try:
-        torch.zeros(1, device=args.device).cpu()
+        torch.ones(1, device=device).add(1).cpu()
     except Exception as error:  # each back end fails in its own way
-        reason = str(error).splitlines()[0].split(". ")[0]
-        raise UsageError(f"--device {args.device} cannot be used ({reason}): try --device cpu") from None
-    return torch.device(args.device)
+        return str(error).splitlines()[0].split(". ")[0]
+    return None
 
 
 def can_fuse(device: torch.device) -> bool:
     """Whether Adam's single-kernel step exists on this device."""
-    return device.type in ("cpu", "cuda")
+    return device.type in ("cpu", "cuda", "mps")
 
 
 def require_memory(size: int, device: torch.device, what: str, cure: str) -> None:
@@ -48,7 +64,7 @@ def require_memory(size: int, device: torch.device, what: str, cure: str) -> Non
 
 
 def compiled(function: Callable[_Params, _Result], enabled: bool, dynamic: bool = False) -> Callable[_Params, _Result]:
-    """`torch.compile(function)`, or `function` itself if that fails. It must not change its arguments."""
+    """`torch.compile(function)`, or `function` itself if that fails. It may set gradients, and change nothing else."""
     if not enabled:
         return function
     chosen: Callable[_Params, _Result] | None = None
@@ -59,10 +75,11 @@ def compiled(function: Callable[_Params, _Result], enabled: bool, dynamic: bool 
             return chosen(*args, **kwargs)
         say(f"Compiling {function.__name__}, up to a minute the first time. To edit and debug, use --no-compile.")
         # On the CPU, calling the kernels from C++ instead of Python both compiles and runs faster.
-        options: dict[str, Any] = {"compile_threads": 1, "cpp_wrapper": not torch.cuda.is_available()}
+        on_cpu = all(leaf.is_cpu for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+        options: dict[str, Any] = {"compile_threads": 1, "cpp_wrapper": on_cpu}
         try:
-            chosen = torch.compile(function, dynamic=dynamic, options=options)
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch's, about its own code
+            with _compiling():
+                chosen = torch.compile(function, dynamic=dynamic, options=options)
                 return chosen(*args, **kwargs)
         except Exception as error:  # a fault in the function itself comes back below, with a plain traceback
             say(f"Cannot compile ({str(error).strip().splitlines()[0]}): running eagerly.")
@@ -70,6 +87,34 @@ def compiled(function: Callable[_Params, _Result], enabled: bool, dynamic: bool 
         return function(*args, **kwargs)
 
     return call
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """Count the time, and hide what torch says about its own code, on which no user can act."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "c-shim" not in record.getMessage()
+
+    global _seconds_compiling
+    started = time.monotonic()
+    logger = logging.getLogger("torch._inductor.ir")
+    logger.addFilter(is_news)
+    try:
+        with (
+            torch._dynamo.config.patch(trace_autograd_ops=True),  # so that `loss.backward()` is compiled too
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+        ):
+            warnings.filterwarnings("ignore", "TensorFloat32")  # it would cost the natural gradient its precision
+            yield
+    finally:
+        logger.removeFilter(is_news)
+        _seconds_compiling += time.monotonic() - started
+
+
+def _working_clock() -> float:
+    """Seconds on a clock that stands still while a function compiles."""
+    return time.monotonic() - _seconds_compiling
 
 
 def seed_everything(seed: int) -> None:

@@ -5,6 +5,8 @@ import math
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,12 +15,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from common.errors import TrainingError, UsageError, import_extra
-from common.flags import RunArgs
+from common.harness.errors import TrainingError, UsageError, import_extra, say
+from common.harness.flags import RunArgs
 
 STEP_CAP = 10_000  # the time limit of an environment that has none, so that every episode ends
 _ATARI_CAP = 27_000  # the usual 108,000 frames
 _SMALLEST_IMAGE = 36  # the side below which the Nature CNN has no output
+_STOCK_SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.", "ale_py.")
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,13 @@ class Sizes:
         """Actions in [−1, 1] as actions in each dimension's bounds. Discrete and unbounded ones stay as they are."""
         if not self.bounded:
             return actions
+        middle, radius = self._middle_and_radius
+        return middle + radius * actions
+
+    @cached_property
+    def _middle_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = np.array(self.low), np.array(self.high)
-        return (high + low) / 2 + (high - low) / 2 * actions
+        return (high + low) / 2, (high - low) / 2
 
 
 class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
@@ -84,7 +92,10 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         return self._observation(self.env.reset(**kwargs)[0]), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, _ = self.env.step(self.native_action(action))
+        return self._step_native(self.native_action(action))
+
+    def _step_native(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, _ = self.env.step(action)
         return self._observation(obs), np.asarray(reward, float).item(), bool(terminated), bool(truncated), {}
 
     def native_action(self, action: Any) -> Any:
@@ -94,6 +105,12 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
             return action + space.start
         shaped = action.reshape(action.shape[:-1] + space.shape)
         return np.minimum(np.maximum(shaped, space.low), space.high).astype(space.dtype)
+
+    @property
+    def _is_stock_simulator(self) -> bool:
+        """Whether copies are known to be independent and safe to fork, and slow enough to be worth a second core."""
+        maker = self.unwrapped.spec and self.unwrapped.spec.entry_point
+        return isinstance(maker, str) and maker.startswith(_STOCK_SIMULATORS) and self.render_mode is None
 
     def _observation(self, obs: Any) -> np.ndarray:
         if self._axes:
@@ -133,7 +150,7 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
     if ":" in args.env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _without_mujocos_notice(args.env_id):
             warnings.filterwarnings("ignore", ".*is out of date")
             env = gym.make(args.env_id, max_episode_steps=args.max_episode_steps or None, disable_env_checker=True,
                            **kwargs)  # fmt: skip
@@ -152,6 +169,26 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
     if atari or not limit:
         env = gym.wrappers.TimeLimit(env, limit or (_ATARI_CAP if atari else STEP_CAP))
     return PlainEnv(env, args.env_id, images)
+
+
+@contextmanager
+def _without_mujocos_notice(env_id: str) -> Iterator[None]:
+    """MuJoCo prints, and writes to a file in the current folder, that HalfCheetah's model has an outdated setting."""
+    if not env_id.startswith("HalfCheetah"):
+        yield
+        return
+    import mujoco  # only now: it reads MUJOCO_GL as it loads
+
+    def pass_on(message: str) -> None:
+        if "settotalmass" not in message:
+            say(f"MuJoCo: {message}")
+
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(pass_on)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(before)
 
 
 def derive_seed(*numbers: int) -> int:

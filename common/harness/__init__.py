@@ -1,0 +1,32 @@
+"""Everything that a script needs and that is not its algorithm, under one name. docs/api.md describes each part."""
+
+from common.harness.cluster import spread
+from common.harness.device import can_fuse, compiled, require_memory
+from common.harness.entry import load_agent, main, play_run
+from common.harness.env import PlainEnv, Sizes, derive_seed, make_env, require_finite
+from common.harness.errors import TrainingError, UsageError
+from common.harness.experience import announce_log, read_experiences
+from common.harness.flags import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    RunArgs,
+    VectorArgs,
+    Whole,
+    check_batch,
+    note_idle,
+    resolve,
+)
+from common.harness.run import Run
+from common.harness.vector import Envs, Step
+from common.logger import Episode
+
+__all__ = [
+    "Count", "Fraction", "NonNegative", "Positive", "Whole",
+    "RunArgs", "VectorArgs", "check_batch", "note_idle", "resolve",
+    "Envs", "Episode", "PlainEnv", "Sizes", "Step", "derive_seed", "make_env", "require_finite", "spread",
+    "Run", "TrainingError", "UsageError", "announce_log", "read_experiences",
+    "can_fuse", "compiled", "require_memory",
+    "load_agent", "main", "play_run",
+]  # fmt: skip

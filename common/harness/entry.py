@@ -1,0 +1,47 @@
+"""The ways into a script besides `train`: its command line, a saved agent, and --play."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from common.harness.checkpoint import load_checkpoint, load_weights
+from common.harness.device import pick_device
+from common.harness.env import Sizes
+from common.harness.errors import exit_status
+from common.harness.flags import RunArgs, parse, resolve, restore
+from common.harness.play import play_episodes
+
+_Args = TypeVar("_Args", bound=RunArgs)
+_Agent = TypeVar("_Agent", bound=torch.nn.Module)
+
+
+def main(
+    args_class: type[_Args], train: Callable[[_Args], object], play: Callable[[_Args], object], description: str | None
+) -> None:
+    """Read the command line, train or play, and turn our errors into a line and an exit status."""
+    with exit_status():
+        args = parse(args_class, description)
+        if args.play:
+            play(args)
+        else:
+            train(args)
+
+
+def load_agent(
+    agent_class: Callable[[Sizes, _Args], _Agent], args_class: type[_Args], algorithm: str, folder: str | Path
+) -> _Agent:
+    """The agent of a run folder or checkpoint file, on the CPU."""
+    checkpoint = load_checkpoint(folder, algorithm)
+    agent = agent_class(Sizes(**checkpoint["sizes"]), restore(args_class, checkpoint["args"]))
+    load_weights(agent, checkpoint["state"]["agent"])
+    return agent
+
+
+def play_run(load: Callable[[str, torch.device], Any], args: RunArgs, algorithm: str) -> list[float]:
+    """Play the agent that `load` finds in --play. It needs `sizes` and `act(obs, stochastic)`."""
+    args = resolve(args, algorithm)
+    agent = load(str(args.play), pick_device(args))
+    return play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)
