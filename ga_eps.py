@@ -3,22 +3,20 @@
 Each generation breeds λ children from μ parents, by simulated binary crossover and Gaussian mutation, plays them, and
 keeps the best μ of parents and children. The leaders are played again, so that one lucky episode does not rule for
 ever. The population is one tensor, and one batched pass acts for every living episode. A child is just (two parents,
-σ, a seed), so Ray workers can rebuild it, and the result does not depend on how many there are.
+σ, a seed), so any worker can rebuild it, and the result does not depend on how many there are.
 
 Deb and Agrawal, Simulated Binary Crossover for Continuous Search Space (1995); related: Such et al., Deep
 Neuroevolution (arXiv 1712.06567).
 
     python ga_eps.py --env-id CartPole-v1 --total-timesteps 3e5
-    python ga_eps.py --env-id Hopper-v4 --total-timesteps 2e6 --survival-bonus 1 --ray-address local --num-workers 2
+    python ga_eps.py --env-id Hopper-v4 --total-timesteps 2e6 --survival-bonus 1
     python ga_eps.py --play runs/<folder> --capture-video
 """
 
-import copy
 import math
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -28,33 +26,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint import load_checkpoint, load_weights
-from common.cluster import ray_session
-from common.device import compiled, pick_device
-from common.env import PlainEnv, Sizes, derive_seed, make_env, require_finite
-from common.errors import TrainingError, UsageError, exit_status
-from common.flags import Count, Fraction, NonNegative, Positive, RunArgs, Whole, parse, resolve, restore
-from common.logger import Episode
-from common.play import play_episodes
-from common.run import Run
+from common import harness
+from common.harness import Count, Fraction, NonNegative, Positive, Whole
 from common.stats import RunningStats
 
 ALGORITHM = "ga_eps"
 
 
 @dataclass
-class Args(RunArgs):
-    env_id: str = "Swimmer-v4"
-    """a Gymnasium id, or module:Id for your own environment"""
-
-    # Policy
-    policy: Literal["linear", "mlp"] = "linear"
-    """the network; on images it sits on top of a small CNN"""
-    hidden_size: Count = 32
-    """units in each of the MLP's two hidden layers"""
-    norm_obs: bool = True
-    """normalise observations by statistics that the whole population shares"""
-
+class Args(harness.RunArgs):
     # Breeding
     num_parents: Count = 10
     """μ, the survivors of a generation"""
@@ -95,6 +75,14 @@ class Args(RunArgs):
     action_noise: NonNegative = 0.01
     """the spread of the noise on Box actions, in units of half their range"""
 
+    # Policy
+    policy: Literal["linear", "mlp"] = "linear"
+    """the network; on images it sits on top of a small CNN"""
+    hidden_size: Count = 32
+    """units in each of the MLP's two hidden layers"""
+    norm_obs: bool = True
+    """normalise observations by statistics that the whole population shares"""
+
     # Where the episodes are played. None of this changes the result.
     num_envs: Count = 64
     """the most episodes that a process plays side by side"""
@@ -103,43 +91,63 @@ class Args(RunArgs):
     num_workers: Whole = 0
     """Ray workers, one core each; 0 is two for local, and every core of a cluster"""
 
-    CHANGEABLE = (*RunArgs.CHANGEABLE, "num_envs", "ray_address", "num_workers")
+    # The task
+    env_id: str = "Swimmer-v4"
+    """a Gymnasium id, or module:Id for your own environment"""
 
+    CHANGEABLE = (*harness.RunArgs.CHANGEABLE, "num_envs", "ray_address", "num_workers")  # on a resume
+
+
+# ---- The networks, a population at a time
 
 CONVOLUTIONS = [(8, 8, 4), (16, 4, 2)]  # the channels, kernel and stride of each layer of the CNN
+Layer = tuple[Tensor, Tensor]  # weights, (genomes, inputs, outputs), and biases, (genomes, 1, outputs)
 
 
-def layer_shapes(sizes: Sizes, args: Args) -> list[tuple[int, int]]:
+def layer_shapes(sizes: harness.Sizes, args: Args) -> list[tuple[int, int]]:
     """(inputs, outputs) of each layer. A genome holds each layer's weights and then its biases, layer after layer."""
-    shapes, width = [], sizes.obs_dim
+    shapes = []
+    width = sizes.obs_dim
     if sizes.image:
         channels, rows, columns = sizes.obs_shape
         for outputs, kernel, stride in CONVOLUTIONS:
-            shapes.append((channels * kernel**2, outputs))
-            channels, rows, columns = outputs, (rows - kernel) // stride + 1, (columns - kernel) // stride + 1
+            shapes.append((channels * kernel**2, outputs))  # a convolution is a linear layer on each patch
+            channels = outputs
+            rows = (rows - kernel) // stride + 1
+            columns = (columns - kernel) // stride + 1
         width = channels * rows * columns
-    widths = [width, *[args.hidden_size] * (2 if args.policy == "mlp" else 0), sizes.act_dim]
-    return shapes + list(pairwise(widths))
+    hidden = [args.hidden_size] * 2 if args.policy == "mlp" else []
+    return shapes + list(pairwise([width, *hidden, sizes.act_dim]))
 
 
-def unpack(genomes: Tensor, shapes: list[tuple[int, int]]) -> list[tuple[Tensor, Tensor]]:
-    """Each layer's weights, (genomes, inputs, outputs), and biases, (genomes, 1, outputs)."""
+def unpack(genomes: Tensor, shapes: list[tuple[int, int]]) -> list[Layer]:
     pieces = genomes.split([(inputs + 1) * outputs for inputs, outputs in shapes], dim=1)
-    layers = [piece.unflatten(1, (-1, outputs)) for piece, (_, outputs) in zip(pieces, shapes, strict=True)]
-    return [(layer[:, :-1].contiguous(), layer[:, -1:].contiguous()) for layer in layers]
+    layers = []
+    for piece, (inputs, outputs) in zip(pieces, shapes, strict=True):
+        matrix = piece.unflatten(1, (inputs + 1, outputs))
+        layers.append((matrix[:, :-1].contiguous(), matrix[:, -1:].contiguous()))
+    return layers
 
 
-def forward(layers: list[tuple[Tensor, Tensor]], obs: Tensor) -> Tensor:
-    """Genome g's outputs for observation g: (genomes, act). `baddbmm` rounds the same whatever the batch's size."""
+def convolve(layers: list[Layer], images: Tensor) -> Tensor:
+    """Genome g's CNN on image g: (genomes, channels, rows, columns) -> the same, smaller."""
+    maps = images / 255
+    for (weights, biases), (_, kernel, stride) in zip(layers, CONVOLUTIONS, strict=True):
+        windows = maps.unfold(2, kernel, stride).unfold(3, kernel, stride)
+        patches = windows.permute(0, 2, 3, 1, 4, 5).flatten(3)  # (genomes, rows, columns, channels·kernel²)
+        outputs = torch.baddbmm(biases, patches.flatten(1, 2), weights).relu()
+        maps = outputs.transpose(1, 2).unflatten(2, patches.shape[1:3])
+    return maps
+
+
+def forward(layers: list[Layer], obs: Tensor) -> Tensor:
+    """Genome g's outputs for observation g: (genomes, act)."""
     if obs.dim() == 4:
-        obs = obs / 255
-        for (weights, biases), (_, kernel, stride) in zip(layers, CONVOLUTIONS, strict=False):
-            patches = obs.unfold(2, kernel, stride).unfold(3, kernel, stride).permute(0, 2, 3, 1, 4, 5)
-            maps = torch.baddbmm(biases, patches.flatten(3).flatten(1, 2), weights).relu()
-            obs = maps.transpose(1, 2).unflatten(2, patches.shape[1:3])  # (genomes, channels, rows, columns)
+        obs = convolve(layers[: len(CONVOLUTIONS)], obs)
         layers = layers[len(CONVOLUTIONS) :]
-    hidden = obs.flatten(1)[:, None]
+    hidden = obs.flatten(1)[:, None]  # (genomes, 1, inputs)
     for weights, biases in layers[:-1]:
+        # `baddbmm` is biases + hidden @ weights for each genome, and rounds the same however many there are.
         hidden = torch.baddbmm(biases, hidden, weights).tanh()
     weights, biases = layers[-1]
     return torch.baddbmm(biases, hidden, weights)[:, 0]
@@ -150,43 +158,60 @@ class Agent(nn.Module):
 
     genomes: Tensor  # (parents, genes)
 
-    def __init__(self, sizes: Sizes, args: Args) -> None:
+    def __init__(self, sizes: harness.Sizes, args: Args) -> None:
         super().__init__()
-        self.sizes, self.args, self.shapes, self.generation = sizes, args, layer_shapes(sizes, args), 0
+        self.sizes = sizes
+        self.args = args
+        self.shapes = layer_shapes(sizes, args)
         self.obs_stats = RunningStats(() if sizes.image else sizes.obs_shape)
-        genes = [torch.randn(args.num_parents, (n + 1) * outputs) / math.sqrt(n + 1) for n, outputs in self.shapes]
+        genes = []
+        for inputs, outputs in self.shapes:
+            layer = torch.randn(args.num_parents, (inputs + 1) * outputs)
+            genes.append(layer / math.sqrt(inputs + 1))
         self.register_buffer("genomes", torch.cat(genes, dim=1))
         self.fitness = np.zeros(args.num_parents)  # the mean over each parent's episodes
         self.plays = np.zeros(args.num_parents, np.int64)  # how many those were
+        self.generation = 0
 
     def get_extra_state(self) -> dict[str, Any]:
+        """torch saves this beside the tensors."""
         return {"generation": self.generation, "fitness": self.fitness.tolist(), "plays": self.plays.tolist()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.generation = state["generation"]
-        self.fitness, self.plays = np.array(state["fitness"]), np.array(state["plays"])
+        self.fitness = np.array(state["fitness"])
+        self.plays = np.array(state["plays"])
 
     def observe(self, obs: np.ndarray) -> Tensor:
-        if self.args.norm_obs and not self.sizes.image:
+        if self.sizes.image:
+            return torch.as_tensor(obs, device=self.genomes.device)
+        if self.args.norm_obs:
             obs = self.obs_stats.normalize(obs, clip=5)
-        return torch.as_tensor(obs, dtype=None if self.sizes.image else torch.float32, device=self.genomes.device)
+        return torch.as_tensor(obs, dtype=torch.float32, device=self.genomes.device)
 
     def choose(self, outputs: np.ndarray, epsilon: float, generators: list[np.random.Generator]) -> np.ndarray:
         """The greedy actions. A row that has a generator is noisy, and with probability ε uniformly random."""
         count = self.sizes.act_dim
-        actions = outputs.argmax(1) if self.sizes.discrete else np.tanh(outputs)
+        discrete = self.sizes.discrete
+        actions = outputs.argmax(1) if discrete else np.tanh(outputs)
         for row, generator in enumerate(generators):
             if epsilon and generator.random() < epsilon:
-                actions[row] = generator.integers(count) if self.sizes.discrete else generator.uniform(-1, 1, count)
-            elif not self.sizes.discrete:
+                actions[row] = generator.integers(count) if discrete else generator.uniform(-1, 1, count)
+            elif not discrete:
                 actions[row] += generator.normal(0, self.args.action_noise, count)
         return self.sizes.stretch(actions)
 
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
-        """Actions for a batch of raw observations."""
-        outputs = forward(unpack(self.genomes[:1].expand(len(obs), -1), self.shapes), self.observe(obs)).cpu().numpy()
-        generators = [np.random.default_rng(np.random.randint(2**31))] * len(obs) if stochastic else []
+        """The champion's actions for a batch of raw observations."""
+        champion = unpack(self.genomes[:1].expand(len(obs), -1), self.shapes)
+        outputs = forward(champion, self.observe(obs)).cpu().numpy()
+        generators = []
+        if stochastic:
+            generators = [np.random.default_rng(np.random.randint(2**31))] * len(obs)
         return self.choose(outputs, epsilon_at(0, self.sizes, self.args), generators)
+
+
+# ---- Breeding
 
 
 class Task(NamedTuple):
@@ -199,24 +224,32 @@ class Task(NamedTuple):
     mutation_std: float = 0.0
 
 
-class Outcome(NamedTuple):
-    total: float  # the raw return
-    length: int
-    fitness: dict[str, float]  # by each rule
-    novelty: float  # the policy's entropy, summed over the episode
-    obs_moments: tuple[Any, Any] | None  # the mean and variance of what it saw
-
-
-# ---- Breeding and selection
+def plan(generation: int, step: int, args: Args) -> list[Task]:
+    """The episodes of a generation: the children's, then the leaders'. The leaders are the first parents."""
+    boldest = args.mutation_std * (1 - args.mutation_decay * step / args.total_timesteps)
+    # σ falls from child to child in equal ratios: the bold ones can leave a poor gait while the timid ones refine it.
+    stds = boldest / np.geomspace(1, args.mutation_range, args.num_children)
+    tasks = []
+    for child, std in enumerate(stds):
+        seed = harness.derive_seed(args.seed, generation, child)
+        generator = np.random.default_rng([seed, 1])  # a stream apart from the one that `breed` gets from this seed
+        first, second = generator.choice(args.num_parents, 2, replace=False).tolist()
+        for episode in range(args.child_episodes):
+            tasks.append(Task(first, second, seed, harness.derive_seed(seed, episode), std))
+    for leader in range(args.num_leaders):
+        seed = harness.derive_seed(args.seed, generation, args.num_children + leader)
+        for episode in range(args.leader_episodes):
+            tasks.append(Task(leader, None, seed, harness.derive_seed(seed, episode)))
+    return tasks
 
 
 def spread_factor(u: np.ndarray, eta: float) -> np.ndarray:
-    """SBX's β from a uniform u: (2u)^{1/(η+1)} for u ≤ ½, and (2(1 − u))^{−1/(η+1)} above."""
+    """Simulated binary crossover's β from a uniform u: (2u)^{1/(η+1)} for u ≤ ½, and (2(1 − u))^{−1/(η+1)} above."""
     return np.where(u <= 0.5, 2 * u, 0.5 / (1 - u)) ** (1 / (eta + 1))
 
 
 def cross(first: Tensor, second: Tensor, beta: Tensor) -> Tensor:
-    """½[(1 + β)·p₁ + (1 − β)·p₂]. Its twin, which lies as near to p₂, has −β."""
+    """½[(1 + β)·p₁ + (1 − β)·p₂]: p₁ at β = 1, their mean at 0, and p₂ at −1."""
     return 0.5 * ((1 + beta) * first + (1 - beta) * second)
 
 
@@ -224,172 +257,215 @@ def breed(parents: Tensor, task: Task, args: Args) -> Tensor:
     """The task's genome. Its noise comes from the seed, on the CPU, so that every worker makes the same child."""
     if task.second is None:
         return parents[task.first]
-    generator, genes = np.random.default_rng(task.genome_seed), parents.shape[1]
-    on_device = partial(torch.as_tensor, dtype=torch.float32, device=parents.device)
+    generator = np.random.default_rng(task.genome_seed)
+    genes = parents.shape[1]
     if args.crossover == "gene":
-        beta = spread_factor(generator.random(genes), args.crossover_eta) * generator.choice([-1, 1], genes)
+        beta = spread_factor(generator.random(genes), args.crossover_eta)
+        beta *= generator.choice([-1, 1], genes)  # each gene comes from near either parent
+    elif args.crossover == "genome":
+        beta = spread_factor(generator.random(1), args.crossover_eta)
     else:
-        beta = spread_factor(generator.random(1), args.crossover_eta) if args.crossover == "genome" else np.ones(1)
+        beta = np.ones(1)
+    on_device = partial(torch.as_tensor, dtype=torch.float32, device=parents.device)
     child = cross(parents[task.first], parents[task.second], on_device(beta))
-    return child + task.mutation_std * on_device(generator.standard_normal(genes))
+    mutation = task.mutation_std * on_device(generator.standard_normal(genes))
+    return child + mutation
 
 
-def plan(generation: int, step: int, args: Args) -> list[Task]:
-    """The episodes of a generation: the children's, then the leaders'.
-
-    σ falls from child to child in equal ratios: the bold ones can leave a poor gait while the timid ones refine it.
-    """
-    tasks, boldest = [], args.mutation_std * (1 - args.mutation_decay * step / args.total_timesteps)
-    for child, std in enumerate(boldest / np.geomspace(1, args.mutation_range, args.num_children)):
-        seed = derive_seed(args.seed, generation, child)
-        first, second = np.random.default_rng([seed, 1]).choice(args.num_parents, 2, replace=False).tolist()
-        tasks += [Task(first, second, seed, derive_seed(seed, n), std) for n in range(args.child_episodes)]
-    for leader in range(args.num_leaders):
-        seed = derive_seed(args.seed, generation, args.num_children + leader)
-        tasks += [Task(leader, None, seed, derive_seed(seed, n)) for n in range(args.leader_episodes)]
-    return tasks
+# ---- Playing
 
 
-def choose_champion(fitness: np.ndarray, plays: np.ndarray, average: float) -> int:
-    """The best mean once each leader is charged with two average episodes, so that a long record outranks luck."""
-    return int(np.argmax((fitness * plays + 2 * average) / (plays + 2)))
+class Outcome(NamedTuple):
+    total: float  # the raw return
+    length: int
+    fitness: dict[str, float]  # by each rule of --fitness
+    novelty: float  # the policy's entropy, summed over the episode; it is only logged
+    obs_moments: tuple[Any, Any] | None  # the mean and variance of what it saw
 
 
-def select(parents: np.ndarray, children: np.ndarray, champion: int) -> list[int]:
-    """The survivors' places in parents + children: the champion, then the fittest. Ties go to children.
-
-    So where all returns are equal, the population drifts instead of standing still or collapsing.
-    """
-    fitness = np.concatenate([parents, children])
-    places = sorted(range(len(fitness)), key=lambda place: (-fitness[place], place < len(parents)))
-    return [champion, *(place for place in places if place != champion)][: len(parents)]
-
-
-def next_generation(agent: Agent, tasks: list[Task], outcomes: list[Outcome], args: Args) -> None:
-    scores = np.array([outcome.fitness[args.fitness] for outcome in outcomes])
-    split = args.num_children * args.child_episodes  # the leaders' episodes start here
-    children = scores[:split].reshape(args.num_children, -1).mean(1)
-
-    # A leader's fitness is the mean of its episodes, of which at most 20 old ones count: ε and the statistics move.
-    fitness, plays, leaders = agent.fitness.copy(), agent.plays.copy(), slice(args.num_leaders)
-    plays[leaders] = plays[leaders].clip(max=20) + args.leader_episodes
-    replays = scores[split:].reshape(args.num_leaders, -1).mean(1)
-    fitness[leaders] += (replays - fitness[leaders]) * args.leader_episodes / plays[leaders]
-    champion = choose_champion(fitness[leaders], plays[leaders], children.mean())
-
-    survivors = select(np.where(plays > 0, fitness, -np.inf), children, champion)
-    recipes = [Task(parent, None, 0, 0) for parent in range(args.num_parents)] + tasks[: split : args.child_episodes]
-    agent.genomes = torch.stack([breed(agent.genomes, recipes[place], args) for place in survivors])
-    agent.fitness = np.concatenate([fitness, children])[survivors]
-    agent.plays = np.concatenate([plays, np.full(args.num_children, args.child_episodes)])[survivors]
-    for outcome in outcomes:  # in the tasks' order, whoever played them
-        if outcome.obs_moments:
-            agent.obs_stats.merge(outcome.length, *outcome.obs_moments)
-    agent.generation += 1
+def score(rewards: np.ndarray, seen: list[np.ndarray], novelty: float, args: Args) -> Outcome:
+    earned = rewards - args.survival_bonus
+    times = np.arange(1, len(earned) + 1)
+    fitness = {"return": earned.sum(), "accumulated": (times * earned).sum()}
+    moments = None
+    if seen:
+        moments = np.mean(seen, 0, dtype=np.float64), np.var(seen, 0, dtype=np.float64)
+    return Outcome(rewards.sum(), len(rewards), fitness, novelty, moments)
 
 
-# ---- Playing episodes
-
-
-def epsilon_at(step: int, sizes: Sizes, args: Args) -> float:
-    progress = min(1, step / max(1, args.exploration_fraction * args.total_timesteps))
-    return args.start_e + progress * (args.end_e - args.start_e) if sizes.discrete or args.box_epsilon else 0.0
+def epsilon_at(step: int, sizes: harness.Sizes, args: Args) -> float:
+    if not (sizes.discrete or args.box_epsilon):
+        return 0.0
+    falling_steps = max(1, args.exploration_fraction * args.total_timesteps)
+    progress = min(1, step / falling_steps)
+    return args.start_e + progress * (args.end_e - args.start_e)
 
 
 def entropy(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(1, keepdims=True)
     weights = np.exp(shifted)
-    return np.log(weights.sum(1)) - (weights * shifted).sum(1) / weights.sum(1)
+    total = weights.sum(1)
+    return np.log(total) - (weights * shifted).sum(1) / total
+
+
+@dataclass
+class Rollout:
+    """One episode while it is being played."""
+
+    env: harness.PlainEnv
+    obs: np.ndarray
+    generator: np.random.Generator  # for its ε and its noise
+    seen: list[np.ndarray] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    novelty: float = 0.0
+    done: bool = False
+
+    def step(self, action: np.ndarray) -> None:
+        if not self.env.sizes.image:  # images have no statistics
+            self.seen.append(self.obs)
+        self.obs, reward, terminated, truncated, _ = self.env.step(action)
+        self.rewards.append(reward)
+        self.done = terminated or truncated
 
 
 class Player:
-    """Plays tasks on environments of its own, in this process or as a Ray actor."""
+    """Plays tasks on environments of its own. Each process, here or on Ray, has one."""
 
     def __init__(self, args: Args) -> None:
         torch.set_num_threads(args.threads)
-        self.args, self.forward = args, compiled(forward, args.compile, dynamic=True)
-        self.envs: list[PlainEnv] = []
+        self.args = args
+        self.forward = harness.compiled(forward, args.compile, dynamic=True)
+        self.envs: list[harness.PlainEnv] = []
 
     def play(self, agent: Agent, tasks: list[Task], epsilon: float, step: int) -> list[Outcome]:
-        width = min(len(tasks), self.args.num_envs)
-        self.envs += [make_env(self.args, images=True) for _ in range(width - len(self.envs))]
-        waves = [tasks[start : start + width] for start in range(0, len(tasks), width)]
-        return [outcome for wave in waves for outcome in self.play_together(agent, wave, epsilon, step)]
+        width = self.args.num_envs
+        while len(self.envs) < min(len(tasks), width):
+            self.envs.append(harness.make_env(self.args, images=True))
+        outcomes = []
+        for start in range(0, len(tasks), width):
+            outcomes += self.play_together(agent, tasks[start : start + width], epsilon, step)
+        return outcomes
 
     def play_together(self, agent: Agent, tasks: list[Task], epsilon: float, step: int) -> list[Outcome]:
         """One whole episode for each task. Only the living ones are stepped."""
-        args, sizes, where = self.args, agent.sizes, f"in the generation after step {step}"
-        layers = unpack(torch.stack([breed(agent.genomes, task, args) for task in tasks]), agent.shapes)
-        generators = [np.random.default_rng([task.episode_seed, 1]) for task in tasks]
-        seen = [[env.reset(seed=task.episode_seed)[0]] for env, task in zip(self.envs, tasks, strict=False)]
-        rewards: list[list[float]] = [[] for _ in tasks]
-        living, novelty = list(range(len(tasks))), np.zeros(len(tasks))
+        where = f"in the generation after step {step}"
+        rollouts = []
+        for env, task in zip(self.envs, tasks, strict=False):
+            obs, _ = env.reset(seed=task.episode_seed)
+            rollouts.append(Rollout(env, obs, np.random.default_rng([task.episode_seed, 1])))
+        genomes = torch.stack([breed(agent.genomes, task, self.args) for task in tasks])
+
+        living = rollouts
+        layers = unpack(genomes, agent.shapes)  # row i acts in living[i]
         while living:
-            obs = np.array([seen[i].pop() if sizes.image else seen[i][-1] for i in living])  # images have no statistics
-            outputs = self.forward(layers, agent.observe(obs)).cpu().numpy()
-            require_finite(where, observation=obs, action=outputs)
-            if sizes.discrete:
-                novelty[living] += entropy(outputs)
-            actions, going_on = agent.choose(outputs, epsilon, [generators[i] for i in living]), []
-            for row, i in enumerate(living):
-                next_obs, reward, terminated, truncated, _ = self.envs[i].step(actions[row])
-                rewards[i].append(reward)
-                if not (terminated or truncated):
-                    seen[i].append(next_obs)
-                    going_on.append(row)
-            if len(going_on) < len(living):
-                living, layers = [living[row] for row in going_on], [(w[going_on], b[going_on]) for w, b in layers]
-        require_finite(where, reward=np.concatenate(rewards))
-        return [score(np.array(rewards[i]), seen[i], novelty[i], args) for i in range(len(tasks))]
+            self.step_together(agent, layers, living, epsilon, where)
+            rows = [row for row, rollout in enumerate(living) if not rollout.done]
+            if len(rows) < len(living):
+                living = [living[row] for row in rows]
+                layers = [(weights[rows], biases[rows]) for weights, biases in layers]
+
+        outcomes = []
+        for rollout in rollouts:
+            rewards = np.array(rollout.rewards)
+            harness.require_finite(where, reward=rewards)
+            outcomes.append(score(rewards, rollout.seen, rollout.novelty, self.args))
+        return outcomes
+
+    def step_together(
+        self, agent: Agent, layers: list[Layer], living: list[Rollout], epsilon: float, where: str
+    ) -> None:
+        obs = np.array([rollout.obs for rollout in living])
+        outputs = self.forward(layers, agent.observe(obs)).cpu().numpy()
+        harness.require_finite(where, observation=obs, action=outputs)
+        actions = agent.choose(outputs, epsilon, [rollout.generator for rollout in living])
+        for rollout, action in zip(living, actions, strict=True):
+            rollout.step(action)
+        if agent.sizes.discrete:
+            for rollout, novelty in zip(living, entropy(outputs).tolist(), strict=True):
+                rollout.novelty += novelty
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
 
-def score(rewards: np.ndarray, seen: list[np.ndarray], novelty: float, args: Args) -> Outcome:
-    earned = rewards - args.survival_bonus
-    fitness = {"return": earned.sum(), "accumulated": (np.arange(1, len(earned) + 1) * earned).sum()}
-    moments = (np.mean(seen, 0, dtype=np.float64), np.var(seen, 0, dtype=np.float64)) if seen else None
-    return Outcome(rewards.sum(), len(rewards), fitness, novelty, moments)
+def players(args: Args) -> AbstractContextManager[Callable[[Agent, list[Task], float, int], list[Outcome]]]:
+    """`Player.play`, with the tasks shared between this machine's cores, or Ray's workers."""
+    return harness.spread(Player, args)
 
 
-@contextmanager
-def players(args: Args) -> Iterator[Callable[[Agent, list[Task], float, int], list[Outcome]]]:
-    """`Player.play`, here or spread over Ray. A worker that dies is restarted and plays its share again."""
-    if not args.ray_address:
-        with closing(Player(args)) as player:
-            yield player.play
-        return
-    with ray_session(args.ray_address, args.num_workers or 2) as ray:
-        cores = int(ray.cluster_resources().get("CPU", 0))
-        if not 1 <= (count := args.num_workers or cores) <= cores:
-            raise UsageError(f"--num-workers {count} is more than the cluster's {cores} cores: lower it or add nodes")
-        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the workers need no copy of this script
-        remote_player = ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=3)(Player)
-        workers = [remote_player.remote(args) for _ in range(count)]
+# ---- Selection
 
-        def play_on_ray(agent: Agent, tasks: list[Task], epsilon: float, step: int) -> list[Outcome]:
-            parents = ray.put(copy.deepcopy(agent).cpu())  # once, whatever the number of children
-            busy = workers[: len(tasks)]
-            calls = [worker.play.remote(parents, tasks[n :: len(busy)], epsilon, step) for n, worker in enumerate(busy)]
-            try:
-                shares = ray.get(calls)
-            except ray.exceptions.RayTaskError as error:  # from the user's environment, it carries their traceback
-                raise error.cause if isinstance(error.cause, TrainingError | UsageError) else error from None
-            except ray.exceptions.RayError as error:
-                raise TrainingError(f"Ray failed after step {step}: {error}") from None
-            return [shares[n % len(busy)][n // len(busy)] for n in range(len(tasks))]
-
-        yield play_on_ray
+OLD_EPISODES = 20  # the most earlier episodes that count in a leader's fitness, since ε and the statistics move
+PRIOR_EPISODES = 2  # the episodes of an average child that each leader is charged with
 
 
-# ---- Training
+def credit_leaders(agent: Agent, replays: np.ndarray, args: Args) -> None:
+    """Take the mean score of each leader's new episodes, `replays`, into the mean of all its episodes."""
+    for leader, replay in enumerate(replays):
+        plays = min(agent.plays[leader], OLD_EPISODES) + args.leader_episodes
+        agent.fitness[leader] += (replay - agent.fitness[leader]) * args.leader_episodes / plays
+        agent.plays[leader] = plays
+
+
+def choose_champion(fitness: np.ndarray, plays: np.ndarray, average: float) -> int:
+    """The best mean once each leader is charged with some average episodes, so that a long record outranks luck."""
+    totals = fitness * plays + PRIOR_EPISODES * average
+    return int(np.argmax(totals / (plays + PRIOR_EPISODES)))
+
+
+def select(parents: np.ndarray, children: np.ndarray, champion: int) -> list[int]:
+    """From their fitness, the survivors' places in parents + children: the champion, then the fittest."""
+    fitness = np.concatenate([parents, children])
+
+    def rank(place: int) -> tuple[float, bool]:
+        """Ties go to children. So where all returns are equal, the population drifts instead of standing still."""
+        is_parent = place < len(parents)
+        return -fitness[place], is_parent
+
+    others = [place for place in range(len(fitness)) if place != champion]
+    return [champion, *sorted(others, key=rank)][: len(parents)]
+
+
+def replace_parents(agent: Agent, children: list[Task], child_fitness: np.ndarray, args: Args) -> None:
+    leaders = slice(args.num_leaders)
+    champion = choose_champion(agent.fitness[leaders], agent.plays[leaders], child_fitness.mean())
+    parent_fitness = np.where(agent.plays > 0, agent.fitness, -np.inf)  # at first, only the leaders have played
+    survivors = select(parent_fitness, child_fitness, champion)
+
+    parents = [Task(parent, None, genome_seed=0, episode_seed=0) for parent in range(args.num_parents)]
+    candidates = parents + children
+    child_plays = np.full(len(children), args.child_episodes)
+    agent.genomes = torch.stack([breed(agent.genomes, candidates[place], args) for place in survivors])
+    agent.fitness = np.concatenate([agent.fitness, child_fitness])[survivors]
+    agent.plays = np.concatenate([agent.plays, child_plays])[survivors]
+
+
+def merge_statistics(agent: Agent, outcomes: list[Outcome]) -> None:
+    for outcome in outcomes:  # in the tasks' order, whoever played them
+        if outcome.obs_moments:
+            agent.obs_stats.merge(outcome.length, *outcome.obs_moments)
+
+
+def next_generation(agent: Agent, tasks: list[Task], outcomes: list[Outcome], args: Args) -> None:
+    scores = np.array([outcome.fitness[args.fitness] for outcome in outcomes])
+    child_scores, leader_scores = np.split(scores, [args.num_children * args.child_episodes])
+    child_fitness = child_scores.reshape(args.num_children, -1).mean(1)
+    replays = leader_scores.reshape(args.num_leaders, -1).mean(1)
+    children = [tasks[child * args.child_episodes] for child in range(args.num_children)]  # any of its tasks breeds it
+
+    credit_leaders(agent, replays, args)
+    replace_parents(agent, children, child_fitness, args)
+    merge_statistics(agent, outcomes)
+    agent.generation += 1
+
+
+# ---- Diagnostics
 
 
 def summarize(agent: Agent, outcomes: list[Outcome]) -> dict[str, SupportsFloat]:
     played = agent.fitness[agent.plays > 0]
-    return {
+    logs = {
         "fitness/champion": agent.fitness[0],
         "fitness/best": played.max(),
         "fitness/worst": played.min(),
@@ -398,58 +474,63 @@ def summarize(agent: Agent, outcomes: list[Outcome]) -> dict[str, SupportsFloat]
         "generation/accumulated_return": np.mean([outcome.fitness["accumulated"] for outcome in outcomes]),
         "population/spread": agent.genomes.std(0).mean(),
         "population/champion_norm": agent.genomes[0].norm(),
-    } | ({"generation/novelty": np.mean([outcome.novelty for outcome in outcomes])} if agent.sizes.discrete else {})
+    }
+    if agent.sizes.discrete:
+        logs["generation/novelty"] = np.mean([outcome.novelty for outcome in outcomes])
+    return logs
 
 
-def check(args: Args, sizes: Sizes) -> None:
+def log_episodes(run: harness.Run, outcomes: list[Outcome]) -> None:
+    """Count their steps as if they had been played one after another."""
+    step = run.step
+    episodes = []
+    for number, outcome in enumerate(outcomes):
+        step += outcome.length
+        episodes.append(harness.Episode(step, number, outcome.total, outcome.length))
+    run.advance(step - run.step, episodes)
+
+
+# ---- Training
+
+
+def check(args: Args, sizes: harness.Sizes) -> None:
     if not (sizes.discrete or sizes.bounded):
-        raise UsageError(f"{args.env_id} has unbounded actions and this script squashes them: use ppo_kl.py or trpo.py")
+        raise harness.UsageError(f"{args.env_id} has unbounded actions, which no tanh fits: use ppo_kl.py or trpo.py")
     if args.num_parents < 2:
-        raise UsageError(f"--num-parents {args.num_parents} is too few to breed: a child needs two")
+        raise harness.UsageError(f"--num-parents {args.num_parents} is too few to breed: a child needs two")
     if not 2 <= args.num_leaders <= args.num_parents:
-        raise UsageError(
-            f"--num-leaders must be from 2 (the champion and a challenger) to the {args.num_parents} parents"
-        )
+        raise harness.UsageError("--num-leaders must be from 2 (the champion and a challenger) to --num-parents")
     if args.total_timesteps < len(plan(0, 0, args)):
-        raise UsageError(f"--total-timesteps {args.total_timesteps} is less than one generation's episodes: raise it")
+        raise harness.UsageError(f"--total-timesteps {args.total_timesteps} is less than one generation's episodes")
 
 
 def train(args: Args) -> Path:
-    args = resolve(args, ALGORITHM)
-    with make_env(args, images=True) as env:
-        check(args, sizes := env.sizes)
-    with Run(args, ALGORITHM) as run, players(args) as play_tasks:
+    args = harness.resolve(args, ALGORITHM)
+    with harness.make_env(args, images=True) as env:
+        sizes = env.sizes
+    check(args, sizes)
+    with harness.Run(args, ALGORITHM) as run, players(args) as play_tasks:
         agent = Agent(sizes, args).to(run.device)
         run.keep(sizes, agent=agent)
 
         while not run.finished:
-            tasks, epsilon = plan(agent.generation, run.step, args), epsilon_at(run.step, sizes, args)
+            tasks = plan(agent.generation, run.step, args)
+            epsilon = epsilon_at(run.step, sizes, args)
             outcomes = play_tasks(agent, tasks, epsilon, run.step)
-            ends = run.step + np.cumsum([outcome.length for outcome in outcomes])  # as if played one after another
-            episodes = [Episode(int(ends[n]), n, outcome.total, outcome.length) for n, outcome in enumerate(outcomes)]
-            run.advance(int(ends[-1]) - run.step, episodes)
+            log_episodes(run, outcomes)
             next_generation(agent, tasks, outcomes, args)
             run.log(summarize(agent, outcomes) | {"charts/epsilon": epsilon})
-            if run.evaluation_due():
-                run.evaluate(agent.act)
-            run.save_if_due()
+            run.end_iteration(agent.act)  # evaluate, save, stop on a signal
     return run.folder
 
 
 def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
-    checkpoint = load_checkpoint(folder, ALGORITHM)
-    agent = Agent(Sizes(**checkpoint["sizes"]), restore(Args, checkpoint["args"]))
-    load_weights(agent, checkpoint["state"]["agent"])
-    return agent.to(device)
+    return harness.load_agent(Agent, Args, ALGORITHM, folder).to(device)
 
 
 def play(args: Args) -> list[float]:
-    args = resolve(args, ALGORITHM)
-    agent = load_agent(str(args.play), pick_device(args))
-    return play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)
+    return harness.play_run(load_agent, args, ALGORITHM)
 
 
 if __name__ == "__main__":
-    with exit_status():
-        args = parse(Args, __doc__)
-        play(args) if args.play else train(args)
+    harness.main(Args, train, play, __doc__)
