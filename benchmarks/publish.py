@@ -20,7 +20,7 @@ RESULTS, PICTURES = ROOT / "benchmarks/results", ROOT / "docs/img"
 # script: its idea, its actions, the environment of its headline score, and the diagnostics that its page plots
 SCRIPTS = {
     "ppo_kwng": ("PPO with a Wasserstein penalty and natural gradient", "Box", "Hopper-v4",
-                 ("kwng/damping", "kwng/cosine", "wasserstein/exact")),
+                 ("kwng/cosine", "kwng/critic_cosine", "wasserstein/gradient_share")),
     "ppo_kl": ("PPO with clipping and an adaptive KL penalty", "Box, Discrete", "Hopper-v4",
                ("losses/kl", "kl/beta", "losses/entropy")),
     "trpo": ("Trust region policy optimization", "Box, Discrete", "Hopper-v4",

@@ -1,4 +1,4 @@
-"""Steps per second on Hopper-v4: each script beside its Stable-Baselines3 peer, at equal work. Needs an idle machine.
+"""Steps per second on Hopper-v4: each script beside Stable-Baselines3 and SBX, at equal work. Needs an idle machine.
 
     python benchmarks/speed.py                     # everything
     python benchmarks/speed.py --groups ppo trpo   # some groups; the other rows are kept
@@ -13,12 +13,12 @@ import importlib
 import importlib.util
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -38,26 +38,33 @@ class Row(NamedTuple):
 
 
 PPO = "--num-envs 16 --num-steps 128 --num-minibatches 32 --update-epochs 10"
-KWNG = f"{PPO} --num-action-samples 10 --num-features 100 --kwng-basis 5"
+KWNG = f"{PPO} --num-action-samples 10 --num-features 100 --dual-steps 3"
+AUTHORS = (
+    "--no-kwng-state --kwng-every minibatch --no-separate-critic --kwng-basis 5 --kwng-bandwidth mean "
+    "--kwng-damping 1e-5 --kwng-damping-shape columns --kwng-adapt-every 5"
+)
 TRPO = "--num-envs 16 --num-steps 128 --num-minibatches 16 --update-epochs 10 --cg-iterations 15"
 REPLAY = "--hidden-size 256 --batch-size 256 --learning-starts 100 --threads 2"
 PLAIN_TD3 = f"{REPLAY} --no-uncertainty --no-log-experiences"
 RAY = "--ray-address local --num-workers"
 # A group: the steps of warm-up, and its rows. A new script is one more row.
 GROUPS = {
+    "defaults": (2048, [
+        Row("ppo_kwng.py, defaults", "ppo_kwng", "", ("ppo_kwng.py, defaults, one process",)),
+        Row("ppo_kwng.py, defaults, one process", "ppo_kwng", "--vector sync", ()),
+    ]),
     "ppo": (2048, [
-        Row("ppo_kwng.py", "ppo_kwng", f"{KWNG} --dual-steps 3", ("SB3 PPO",)),
-        Row("ppo_kwng.py, T 25", "ppo_kwng", f"{KWNG} --dual-steps 25", ("SB3 PPO",)),
-        Row("ppo_kwng.py, EnvPool", "ppo_kwng", f"{KWNG} --dual-steps 3 --vector envpool", ("SB3 PPO",)),
-        Row("ppo_kl.py", "ppo_kl", PPO, ("SB3 PPO",)),
-        Row("ppo_kl.py, compiled", "ppo_kl", f"{PPO} --compile", ("SB3 PPO",)),
+        Row("ppo_kwng.py", "ppo_kwng", KWNG, ("SB3 PPO", "SBX PPO")),
+        Row("ppo_kwng.py, authors' estimator", "ppo_kwng", f"{KWNG} {AUTHORS}", ("SB3 PPO",)),
+        Row("ppo_kwng.py, EnvPool", "ppo_kwng", f"{KWNG} --vector envpool", ("SB3 PPO",)),
+        Row("ppo_kl.py", "ppo_kl", PPO, ("SB3 PPO", "SBX PPO")),
     ]),
     "trpo": (2048, [Row("trpo.py", "trpo", TRPO, ("sb3-contrib TRPO",))]),
     "td3": (150, [
-        Row("td3_uncertainty.py", "td3_uncertainty", REPLAY, ("SB3 TD3",)),
-        Row("td3_uncertainty.py, plain", "td3_uncertainty", PLAIN_TD3, ("SB3 TD3",)),
+        Row("td3_uncertainty.py", "td3_uncertainty", REPLAY, ("SB3 TD3", "SBX TD3")),
+        Row("td3_uncertainty.py, plain", "td3_uncertainty", PLAIN_TD3, ("SB3 TD3", "SBX TD3")),
     ]),
-    "ddpg": (150, [Row("ddpg_replay.py", "ddpg_replay", REPLAY, ("SB3 DDPG",))]),
+    "ddpg": (150, [Row("ddpg_replay.py", "ddpg_replay", REPLAY, ("SB3 DDPG", "SBX DDPG"))]),
     "ga": (10_000, [Row("ga_eps.py", "ga_eps", "--survival-bonus 1", ("sb3-contrib ARS", "no policy"))]),
     "ray": (10_000, [
         Row("ga_eps.py, 1 Ray worker", "ga_eps", f"--survival-bonus 1 {RAY} 1", ()),
@@ -77,8 +84,7 @@ class Clock:
 
         if step < self.warm_up or (elapsed := time.perf_counter() - self.started) < self.seconds:
             return
-        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        print("REPORT", (step - self.first_step) / elapsed, megabytes, flush=True)
+        print("REPORT", (step - self.first_step) / elapsed, flush=True)
         if not (order := sys.stdin.readline().split()):
             sys.exit(0)
         if threads := int(order[1]):
@@ -137,7 +143,9 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
         "SB3 TD3": (TD3, "MlpPolicy", 1, replay),
         "SB3 DDPG": (DDPG, "MlpPolicy", 1, replay),
         "sb3-contrib ARS": (ARS, "LinearPolicy", 1, {}),
-    }[name]
+    }[name.replace("SBX", "SB3")]
+    if name.startswith("SBX"):
+        algorithm = getattr(importlib.import_module("sbx"), algorithm.__name__)
     vector = make_vec_env(lambda: gym.make(ENV_ID), count)
     algorithm(policy, vector, seed=1, device=device, **options).learn(10**9, callback=Tick())
 
@@ -155,14 +163,27 @@ class Member:
             env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache},
         )
         self.name, self.threads, self.megabytes = name, 0, 0.0
-        self.listen()
+        with ThreadPoolExecutor(1) as thread:
+            first_report = thread.submit(self.listen)
+            while wait([first_report], timeout=0.5).not_done:  # the compiler's memory counts too
+                self.weigh()
+        first_report.result()
         self.start_up = time.perf_counter() - started
+
+    def weigh(self) -> None:
+        """The process's resident memory, and what each of its descendants has that is not shared."""
+        import psutil
+
+        with suppress(psutil.Error):  # one has just ended
+            process = psutil.Process(self.process.pid)
+            own = [child.memory_full_info().uss for child in process.children(recursive=True)]
+            self.megabytes = max(self.megabytes, (process.memory_info().rss + sum(own)) / 2**20)
 
     def listen(self) -> float:
         for line in self.process.stdout or ():
             if line.startswith("REPORT"):
-                rate, self.megabytes = map(float, line.split()[1:])
-                return rate
+                self.weigh()
+                return float(line.split()[1])
         raise SystemExit(f"{self.name} stopped with exit status {self.process.wait()}")
 
     def turn(self, seconds: float, threads: int) -> float:
@@ -180,6 +201,9 @@ def measure(group: str, device: str, seconds: float) -> dict[str, Any]:
         if not importlib.util.find_spec(extra):
             print(f"Leaving out the {word} rows, if any: they need the `{extra}` extra.")
             rows = {name: row for name, row in rows.items() if word not in name}
+    if not importlib.util.find_spec("sbx"):
+        print("Leaving out SBX, if it is a peer here: pip install sbx-rl.")
+        rows = {name: row._replace(peers=tuple(p for p in row.peers if "SBX" not in p)) for name, row in rows.items()}
     peers = {peer for row in rows.values() for peer in row.peers} - rows.keys()
     results: dict[str, Any] = {}
     with ExitStack() as stack:
@@ -192,7 +216,7 @@ def measure(group: str, device: str, seconds: float) -> dict[str, Any]:
                 member, cold = Member(group, name, device, cache), member
             stack.callback(member.close)
             members.append(member)
-            if name in peers:
+            if name in peers and "SBX" not in name:  # JAX takes every core
                 trials = [member.turn(seconds, threads) for threads in (1, 2, 2, 1)]
                 member.threads = 1 if trials[0] + trials[3] >= trials[1] + trials[2] else 2
             results[name] = {"start_up": round(member.start_up, 1), "rates": [], "threads": member.threads or None}

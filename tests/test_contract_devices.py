@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 from functools import partial
 
 import numpy as np
@@ -9,9 +10,11 @@ import pytest
 import torch
 import torch._lazy
 import torch._lazy.ts_backend
-from helpers import SCRIPTS, SHIPPED, load, play, resume, saved, train
+from helpers import ON_POLICY, SCRIPTS, SHIPPED, load, play, resume, saved, train
 
-from common.harness.device import compiled
+from common.harness import RunArgs, compiled, resolve
+from common.harness._progress import Progress
+from common.harness.device import pick_device
 from common.harness.run import Run
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
@@ -99,24 +102,93 @@ def test_a_whole_run_on_lazy_which_refuses_cpu_tensors(name, lazy, monkeypatch):
     assert play(name, "run", episodes=1) == pytest.approx(play(name, "run", episodes=1, device="lazy"), abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    "name", [SCRIPTS[0], "ppo_kl", *(pytest.param(n, marks=pytest.mark.slow) for n in SHIPPED[2:])]
-)
-def test_compiled_and_eager_agree(name, monkeypatch, capsys):
+def compiled_and_eager_runs(name, capfd, **flags):
+    """Both end alike, from one graph that is compiled once, and torch has nothing to say."""
     torch._dynamo.reset()
-    real, args, _ = last_arguments(name, PURE[name], monkeypatch)
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
-    torch.testing.assert_close(leaves(compiled(real, True)(*args)), leaves(real(*args)), atol=1e-3, rtol=1e-3)
-    assert "Cannot compile" not in capsys.readouterr().err
+    with torch._dynamo.config.patch(error_on_recompile=name != "ga_eps"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
+        train(name, "compiled", compile=True, **flags)
+    lines = capfd.readouterr().err.splitlines()
+    assert any(line.startswith("Compiling") for line in lines)
+    assert all(line.startswith(("Run folder", "Learning on", "Compiling", "step ", "experiences")) for line in lines), (
+        lines
+    )
+    train(name, "eager", **flags)
+    weights = [saved(folder)["state"]["agent"] for folder in ("compiled", "eager")]
+    torch.testing.assert_close(*weights, atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", [SCRIPTS[0], *(pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS[1:5])])
-def test_a_compiled_run_compiles_once(name, capsys):
-    torch._dynamo.reset()
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        train(name, "run", compile=True)
-    err = capsys.readouterr().err
-    assert "--no-compile" in err and "Cannot compile" not in err
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", [*SHIPPED[:2], *(pytest.param(n, marks=pytest.mark.slow) for n in SHIPPED[2:])])
+def test_a_compiled_run_is_the_eager_run(name, capfd):
+    compiled_and_eager_runs(name, capfd)
+
+
+@pytest.mark.slow
+def test_the_authors_estimator_compiles(capfd):
+    compiled_and_eager_runs("ppo_kwng", capfd, kwng_adapt_every=2, **load("ppo_kwng").Args.WHEN_UNSAVED)
+
+
+@pytest.mark.parametrize("name", ["ppo_kl", "trpo"])
+def test_a_run_compiles_unasked_only_if_it_is_long_and_keeps_its_choice(name):
+    def compiles(**flags):
+        return resolve(load(name).Args(**flags), name).compile
+
+    assert not compiles(total_timesteps=1e5) and compiles(total_timesteps=1e7)
+    assert compiles(total_timesteps=1e5, compile=True) and not compiles(total_timesteps=1e7, compile=False)
+    assert not compiles(resume=str(train(name, "run")), total_timesteps=1e7)
+
+
+def test_the_pace_and_the_time_left_ignore_the_compile(monkeypatch, capsys):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr("common.harness.device._seconds_compiling", 0.0)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: now.insert(0, now[0] + 100) or function)
+    progress = Progress(1000, 10_000)
+    compiled(int, enabled=True)()
+    now[0] += 40
+    progress.show(3000)
+    assert "step 3,000 of 10,000, 50/s, 02:20 left" in capsys.readouterr().err
+
+
+def test_a_gpu_that_is_available_but_cannot_run_a_kernel_is_left_alone(monkeypatch, capsys):
+    def ones(*_, device):
+        raise RuntimeError(f"CUDA error: no kernel image is available on {device}\nmore advice")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", ones)
+    assert pick_device(RunArgs(cuda=True)) == torch.device("cpu")
+    assert "no kernel image is available on cuda): running on the CPU" in capsys.readouterr().err
+
+
+class Copies(torch.overrides.TorchFunctionMode):
+    """Counts the calls that would cross between the host and a GPU."""
+
+    INWARD = {"as_tensor", "tensor", "from_numpy", "to"}
+    OUTWARD = {"cpu", "item", "tolist", "__bool__", "__float__", "__int__", "__array__"}
+
+    def __init__(self):
+        self.inward = self.outward = 0
+
+    def __torch_function__(self, function, _types, args=(), kwargs=None):
+        self.inward += function.__name__ in self.INWARD
+        self.outward += function.__name__ in self.OUTWARD
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ON_POLICY)
+def test_a_step_costs_one_copy_in_and_one_out(name, monkeypatch):
+    collect, counts = load(name).collect, []
+
+    def counted(*args):
+        with Copies() as copies:
+            counts.append(copies)
+            return collect(*args)
+
+    monkeypatch.setattr(load(name), "collect", counted)
+    for steps in (8, 18):
+        train(name, f"run{steps}", num_steps=steps, total_timesteps=2 * steps)
+    assert (counts[1].inward - counts[0].inward, counts[1].outward - counts[0].outward) == (10, 10)
 
 
 def test_without_a_compiler_it_says_so_and_runs_eagerly(capsys):
@@ -129,12 +201,17 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(capsys):
 
 @pytest.mark.gpu
 @each_script
-@pytest.mark.parametrize("compile", [False, True])
-def test_cuda_trains_resumes_and_plays_anywhere(name, compile):
-    torch._dynamo.reset()
-    train(name, "run", cuda=True, compile=compile)
+def test_cuda_trains_resumes_and_plays_anywhere(name):
+    assert "cuda" in saved(train(name, "run", cuda=True))["random"]  # it did not fall back to the CPU
     assert saved(resume(name, "run", total_timesteps=160))["step"] > 140
     assert play(name, "run", cuda=True) == pytest.approx(play(name, "run", cuda=False), abs=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_compiled_run_is_the_eager_run_on_cuda(name, capfd):
+    compiled_and_eager_runs(name, capfd, device="cuda")
 
 
 @pytest.mark.gpu

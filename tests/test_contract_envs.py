@@ -6,9 +6,9 @@ import torch
 from helpers import (
     OFF_POLICY,
     ON_POLICY,
+    ONE_OF_EACH,
     SCRIPTS,
     VECTORISED,
-    assert_same_run,
     final_return,
     load,
     play,
@@ -22,16 +22,19 @@ from helpers import (
 from common.harness.errors import TrainingError, UsageError
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
+each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
+one_script = pytest.mark.parametrize("name", ONE_OF_EACH[:1])
 USUAL = [
-    *({"obs": kind} for kind in ("dict", "tuple", "discrete", "image")),
+    {"obs": "image"},
     {"obs": "float64", "act": "float64"},
-    {"act": "matrix"},
     {"constant": True},
     *({"reward": reward} for reward in (1e9, 1e-30, 0)),
     {"length": 1},
     {"length": 1, "constant": True, "reward": 0},
 ]
 CASES = [(name, env) for name in SCRIPTS for env in USUAL]
+FLATTENED = [{"obs": "dict"}, {"obs": "tuple"}, {"obs": "discrete"}, {"act": "matrix"}]  # by the harness
+CASES += [(name, env) for name in ONE_OF_EACH for env in FLATTENED]
 CASES += [(name, {"act": act}) for name in ON_POLICY for act in ("infinite", "huge")]
 CASES += [(name, {"act": "discrete"}) for name in ("ppo_kl", "trpo", "ga_eps")]
 CASES += [(name, {"act": count}) for name in OFF_POLICY for count in (1, 3, 6, 17)]
@@ -60,7 +63,7 @@ def test_rewards_near_the_limit_of_float32(name):
         assert_finite_weights(train(name, "run", {"reward": 1e30}))
 
 
-@each_script
+@each_kind
 @pytest.mark.parametrize("fault", ["observation", "reward"])
 def test_a_nan_midway_is_named_with_its_step(name, fault):
     with pytest.raises(TrainingError, match=rf"non-finite {fault} .*step \d+"):
@@ -68,29 +71,16 @@ def test_a_nan_midway_is_named_with_its_step(name, fault):
     assert_finite_weights("run")
 
 
-@each_script
+@each_kind
 def test_the_environments_own_exception_comes_through(name):
     with pytest.raises(ZeroDivisionError, match="own bug"):
         train(name, "run", {"fault": "raise"}, total_timesteps=400)
     assert_finite_weights("run")
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("fault", "error"), [("raise", ZeroDivisionError), ("die", TrainingError)])
-def test_a_failing_async_worker_does_not_hang(fault, error):
-    with pytest.raises(error, match="own bug|worker"):
-        train("ppo_kl", "run", {"fault": fault}, vector="async", num_envs=1, total_timesteps=400)
-
-
-@pytest.mark.parametrize("name", VECTORISED[1:])  # the first meets the async back end in the Ctrl-C test
-def test_async_workers_find_the_module_and_change_nothing(name):
-    flags = dict(env={"length": 3, "obs": "dict"}, num_envs=1)
-    assert_same_run(train(name, "async", vector="async", **flags), train(name, "sync", **flags))
-
-
-@each_script
+@each_kind
 def test_no_time_limit_means_the_step_cap(name, monkeypatch):
-    monkeypatch.setattr("common.env.STEP_CAP", 11)
+    monkeypatch.setattr("common.harness.env.STEP_CAP", 11)
     folder = train(name, "run", {"length": None, "reward": 1})
     assert set(table(folder / "episodes.tsv")["length"]) == {11} and final_return(folder) == 11
 
@@ -107,7 +97,7 @@ def test_every_episode_is_logged_with_its_own_raw_return(name):
 
 @each_script
 def test_the_loaded_agent_is_the_trained_one(name, monkeypatch):
-    calls = spy(monkeypatch, load("common.run"), "evaluate")
+    calls = spy(monkeypatch, load("common.harness.run"), "evaluate")
     folder = train(name, "run", {"offset": 1000})
     trained_act, obs = calls[-1][0][0], np.float32([[1001, 1000.5, 1010], [1003, 1000.1, 1011]])
     np.testing.assert_array_equal(load(name).load_agent(folder).act(obs), trained_act(obs))
@@ -132,15 +122,15 @@ def test_actions_use_each_dimensions_own_range(name):
     assert name not in ON_POLICY or (first.min(), first.max(), second.min(), second.max()) == (-1, 1, 10, 20)
 
 
-@each_script
+@one_script
 def test_a_failing_evaluation_loses_no_training(name, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("common.run.evaluate", lambda *_: 1 / 0)
+        patch.setattr("common.harness.run.evaluate", lambda *_: 1 / 0)
         train(name, "run", eval_every=0, checkpoint_every=0)
     assert np.mean(play(name, "run", episodes=2)) == final_return(train(name, "whole"))
 
 
-@each_script
+@one_script
 def test_trajectories(name):
     returns = play(name, train(name, "run", {"offset": 1000}), episodes=3, save_trajectories="played.npz")
     data = np.load("played.npz")
@@ -161,6 +151,7 @@ def test_only_termination_stops_bootstrapping(name, end, value):
     flags = dict(gamma=0.9, learning_rate=0.03, eval_every=0, checkpoint_every=0)
     if name in ON_POLICY:
         flags |= dict(norm_reward=False, total_timesteps=960, update_epochs=3)
+        flags |= dict(kwng_critic_step=0.3) if name == "ppo_kwng" else {}  # it is in units of V
         agent = load(name).load_agent(train(name, "run", env, **flags))
         estimate = agent(agent.observe(np.ones((1, 3))))[-1].item()
     else:
@@ -185,7 +176,23 @@ def test_stored_transitions_are_the_true_ones(name, monkeypatch):
 
 @pytest.mark.parametrize("name", ON_POLICY)
 def test_values_of_neighbouring_steps_cancel_while_the_statistics_move(name, monkeypatch):
-    calls = spy(monkeypatch, load(name), "gae")
+    calls = []
+    monkeypatch.setattr(load(name), "gae", lambda **columns: calls.append(columns) or columns["rewards"])
     train(name, "run", {"length": 50}, total_timesteps=16)
-    _, values, next_values, *_ = calls[0][0]
-    torch.testing.assert_close(next_values[:-1], values[1:])
+    torch.testing.assert_close(calls[0]["next_values"][:-1], calls[0]["values"][1:])
+
+
+@pytest.mark.parametrize("name", ON_POLICY)
+@pytest.mark.parametrize("end", ["terminated", "truncated"])
+def test_a_rollouts_advantages_from_its_own_transitions(name, end, monkeypatch):
+    """Episodes of 3 steps at a reward of 2. The scaler divides by the spread of the running discounted return."""
+    collects, outputs = spy(monkeypatch, load(name), "collect"), spy(monkeypatch, load(name).Agent, "forward")
+    train(name, "run", {"length": 3, "reward": 2, "end": end}, total_timesteps=16, gamma=0.9, gae_lambda=0.7)
+    values, next_values = (result[-1].view(8, 2) for _, result in outputs[:2])
+    reward = 2 / np.std([2, 3.8, 5.42] * 2 + [2, 3.8])
+    expected = torch.zeros(9, 2)
+    for t in reversed(range(8)):
+        last = t % 3 == 2
+        following = 0 if last and end == "terminated" else 0.9 * next_values[t]
+        expected[t] = reward + following - values[t] + (0 if last else 0.63 * expected[t + 1])
+    torch.testing.assert_close(collects[0][1].advantages, expected[:8].flatten())

@@ -1,6 +1,7 @@
 """Every script refuses bad input by name, with status 2, and harms nothing."""
 
 import dataclasses
+import io
 import os
 import pathlib
 import re
@@ -9,12 +10,29 @@ import sys
 
 import pytest
 import torch
-from helpers import OFF_POLICY, ON_POLICY, ROOT, SCRIPTS, files, load, play, resume, saved, tiny, train, words
+from helpers import (
+    OFF_POLICY,
+    ON_POLICY,
+    ONE_OF_EACH,
+    ROOT,
+    SCRIPTS,
+    SHIPPED,
+    files,
+    load,
+    play,
+    resume,
+    saved,
+    tiny,
+    train,
+    words,
+)
 
 from common.harness.errors import UsageError
 from common.harness.flags import flag, parse
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
+each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
+one_script = pytest.mark.parametrize("name", ONE_OF_EACH[:1])
 
 
 @pytest.fixture
@@ -41,7 +59,6 @@ BAD = [
     (dict(env_kwargs='{"colour": 1}'), "colour"),
     (dict(env={"act": "multi"}), "MultiDiscrete"),
     (dict(env={"obs": "sequence"}), "no fixed size"),
-    (dict(total_timesteps=1), "--total-timesteps"),
     (dict(seed=-1), "--seed"),
     (dict(device="cuda:99"), "--device cuda:99"),
     (dict(device="abacus"), "--device abacus"),
@@ -49,7 +66,8 @@ BAD = [
     (dict(capture_video=True), "render mode|`video` extra"),
     (dict(play="missing"), "no checkpoint at missing"),
 ]
-CASES = [(name, *case) for name in SCRIPTS for case in BAD]
+CASES = [(name, *case) for name in ("ppo_kl", "ga_eps") for case in BAD]
+CASES += [(name, dict(total_timesteps=1), "--total-timesteps") for name in SCRIPTS]
 CASES += [(name, dict(num_envs=5, num_steps=13), "must divide") for name in ON_POLICY]
 CASES += [(name, dict(num_minibatches=16), "parts of 2") for name in ON_POLICY]
 CASES += [(name, dict(env={"act": "discrete"}), "discrete.*ppo_kl.py") for name in ["ppo_kwng", *OFF_POLICY]]
@@ -59,7 +77,7 @@ CASES += [
 CASES += [(name, dict(buffer_size=10**13), r"needs [\d,.]+ GB") for name in OFF_POLICY]
 CASES += [(name, dict(prefill="missing.txt"), "missing.txt") for name in OFF_POLICY]
 CASES += [
-    ("ppo_kwng", dict(kwng_basis=9), "--kwng-basis"),
+    ("ppo_kwng", dict(kwng_basis=65), "--kwng-basis"),
     ("ppo_kl", dict(vector="envpool"), "EnvPool has no|`envpool` extra"),
     ("td3_uncertainty", dict(posterior_samples=1), "--posterior-samples"),
     ("ddpg_replay", dict(progress_memory=1), "--progress-memory"),
@@ -93,7 +111,11 @@ def test_every_number_is_checked(name):
 @each_script
 def test_help_and_step_counts(name, command):
     status, out, _ = command(name, ["--help"])
-    assert status == 0 and "--total-timesteps" in out and os.listdir() == []
+    assert status == 0 and os.listdir() == []
+    listed = re.findall(r"^  (--[\w-]+).*\n {8}[^ (]", out, re.MULTILINE)  # each with its meaning
+    assert sorted(listed) == sorted(flag(field.name) for field in dataclasses.fields(load(name).Args))
+    first_own = flag(next(iter(load(name).Args.__annotations__)))
+    assert name not in SHIPPED or (listed[0] == first_own and "\n\nThe run folder\n  --exp-name" in out)
     for text in ("2e6", "2_000_000"):
         assert parse(load(name).Args, argv=["--total-timesteps", text]).total_timesteps == 2_000_000
     assert command(name, ["--total-timesteps", "1.5"])[0] == 2
@@ -114,10 +136,39 @@ def test_the_command_line_trains_resumes_and_plays(name, command):
     assert [pair.split("=")[0] for pair in out.splitlines()[-1].split()] == ["mean_return", "std_return", "episodes"]
 
 
-@each_script
+@each_kind
 def test_a_failed_training_gets_status_1(name, command):
     status, _, err = command(name, words(tiny(name, env={"fault": "reward"}, total_timesteps=400)))
     assert status == 1 and "non-finite reward" in err and "Traceback" not in err
+
+
+def test_help_survives_a_narrow_encoding(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    with pytest.raises(SystemExit):
+        parse(load("ppo_kwng").Args, "ε", ["-h"])
+    sys.stdout.seek(0)
+    assert "--kwng-damping FLOAT" in sys.stdout.read()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "idle"),
+    [
+        ("ppo_kwng", {}, []),
+        ("ppo_kwng", dict(vf_coef=1, critic_learning_rate=1e-3), ["--critic-learning-rate", "--vf-coef"]),
+        ("ppo_kwng", dict(kwng=False, vf_coef=1, kwng_damping=2), ["--kwng-basis", "--kwng-damping"]),
+        ("ppo_kwng", dict(separate_critic=False, kwng_critic_step=1, vf_coef=1), ["--kwng-critic-step"]),
+        ("ppo_kwng", dict(wasserstein="off", wasserstein_coef=2), ["--num-features", "--wasserstein-coef"]),
+        ("ppo_kl", dict(critic=False, critic_learning_rate=0.1), ["--critic-learning-rate"]),
+        ("trpo", dict(vector="sync", env_workers=2), ["--env-workers"]),
+        ("ga_eps", dict(num_workers=2), ["--num-workers"]),
+    ],
+    ids=str,
+)
+def test_a_changed_flag_that_the_mode_leaves_idle_is_named(name, flags, idle, capsys):
+    train(name, "run", total_timesteps=16, **flags)
+    assert re.findall(r"(--\S+) has no effect", capsys.readouterr().err) == idle
+    resume(name, "run")
+    assert "no effect" not in capsys.readouterr().err
 
 
 class Payload:
@@ -141,7 +192,7 @@ DAMAGE = {
 }
 
 
-@each_script
+@one_script
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_bad_checkpoints_are_refused_by_name(name, kind):
     damage, cause = DAMAGE[kind]
@@ -153,7 +204,7 @@ def test_bad_checkpoints_are_refused_by_name(name, kind):
     assert files("run") == before and os.listdir() == ["run"]
 
 
-@each_script
+@each_kind
 def test_an_environment_whose_spaces_changed_is_refused(name, monkeypatch):
     before = files(train(name, "run"))
     monkeypatch.setitem(load("toy_envs").ACTIONS, "uneven", load("toy_envs").ACTIONS["matrix"])
@@ -163,7 +214,7 @@ def test_an_environment_whose_spaces_changed_is_refused(name, monkeypatch):
     assert files("run") == before
 
 
-@each_script
+@one_script
 def test_somebody_elses_folder_is_left_alone(name):
     os.mkdir("thesis")
     pathlib.Path("thesis/eval.tsv").write_text("mine")

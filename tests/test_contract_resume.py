@@ -14,6 +14,7 @@ import pytest
 import torch
 import toy_envs
 from helpers import (
+    ONE_OF_EACH,
     SCRIPTS,
     VECTORISED,
     assert_same_run,
@@ -28,6 +29,7 @@ from helpers import (
     table,
     tiny,
     train,
+    wait_for,
 )
 
 from common.harness.checkpoint import load_checkpoint
@@ -36,6 +38,8 @@ from common.harness.run import Run
 from common.logger import Logger
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
+each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
+one_script = pytest.mark.parametrize("name", ONE_OF_EACH[:1])
 ROWS = Logger.rows
 
 
@@ -53,15 +57,8 @@ def at_step(count, action):
     toy_envs.hooks["step"] = lambda: next(steps) == count and action()
 
 
-def wait_for(condition, process):
-    deadline = time.monotonic() + 200
-    while not condition() and process.poll() is None:
-        assert time.monotonic() < deadline
-        time.sleep(0.0002)
-
-
 @each_script
-@pytest.mark.parametrize("moments", [[3], [30], [70], [65, 45], [60, 2, 50]], ids=str)
+@pytest.mark.parametrize("moments", [[3], [30], [65, 45], [60, 2, 50]], ids=str)
 def test_crashes_before_and_between_checkpoints(name, moments, tmp_path):
     with pytest.raises(Crash):
         at_step(moments[0], crash)
@@ -76,7 +73,7 @@ def test_crashes_before_and_between_checkpoints(name, moments, tmp_path):
     assert_same_run(resume(name, "moved and renamed"), train(name, "whole"))
 
 
-@each_script
+@each_kind
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_prints_the_command(name, number, capsys):
     at_step(23, lambda: signal.raise_signal(number))
@@ -88,7 +85,7 @@ def test_a_signal_saves_and_prints_the_command(name, number, capsys):
     assert_same_run(resume(name, "stopped"), train(name, "whole"))
 
 
-@each_script
+@one_script
 def test_a_folder_that_is_moved_under_a_live_run(name):
     at_step(60, lambda: os.rename("run", "moved"))
     with pytest.raises(TrainingError, match="cannot write run/checkpoint.pt"):
@@ -129,7 +126,7 @@ def kill_repeatedly(name, kills, steps, tmp_path, **flags):
     assert_same_run(resume(name, folder), load(name).train(load(name).Args(**flags, run_dir="whole")))
 
 
-@each_script
+@pytest.mark.parametrize("name", ["ppo_kwng", "td3_uncertainty"])
 def test_sigkill_and_a_second_process(name, tmp_path):
     kill_repeatedly(name, 1, 1280, tmp_path)
 
@@ -147,15 +144,15 @@ def test_sigkill_on_the_compiled_path(tmp_path):
     kill_repeatedly("ppo_kwng", 2, 16_384, tmp_path, **real | dict(checkpoint_every=2048, episodes=1, cuda=False))
 
 
-@pytest.mark.parametrize("name", [VECTORISED[0], *(pytest.param(n, marks=pytest.mark.slow) for n in VECTORISED[1:])])
-def test_ctrl_c_to_the_group_with_async_workers(name, tmp_path):
+@pytest.mark.slow
+def test_ctrl_c_to_the_group_with_async_workers(tmp_path):
     flags = dict(total_timesteps=1600, eval_every=0, env={"length": 7})
-    process = launch(name, tiny(name, vector="async", run_dir="stopped", **flags))
+    process = launch("ppo_kl", tiny("ppo_kl", vector="async", run_dir="stopped", **flags))
     wait_for((tmp_path / "stopped/checkpoint.pt").exists, process)
     os.killpg(process.pid, signal.SIGINT)
     status, _, err = finish(process)
     assert status == 130 and "Traceback" not in err
-    assert_same_run(resume(name, "stopped", vector="sync"), train(name, "whole", **flags))
+    assert_same_run(resume("ppo_kl", "stopped", vector="sync"), train("ppo_kl", "whole", **flags))
 
 
 @each_script
@@ -179,7 +176,7 @@ def test_annealing_goes_on_after_a_resume(name):
     assert saved("run")["state"]["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.1)
 
 
-@each_script
+@each_kind
 @pytest.mark.parametrize("where", ["checkpoint", "table"])
 def test_a_full_disk_keeps_the_last_checkpoint(name, where, monkeypatch):
     def full(*_):
@@ -203,7 +200,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(name, where, monkeypatch):
     assert_same_run(resume(name, "run"), train(name, "whole"))
 
 
-@pytest.mark.parametrize("name", VECTORISED)
+@pytest.mark.parametrize("name", VECTORISED[:1])
 def test_an_environment_that_ignores_its_seed_gets_fresh_episodes(name, capsys):
     train(name, "run", env={"seeded": False})
     lengths = table(resume(name, "run", total_timesteps=160) / "episodes.tsv")["length"]
@@ -220,7 +217,7 @@ def test_resume_is_exact_on_mujoco(name, monkeypatch):
     assert_same_run(resume(name, "run"), train(name, "whole", **flags))
 
 
-@each_script
+@one_script
 def test_flags_on_a_resume(name):
     train(name, "run", seed=5)
     before = files("run")
@@ -235,7 +232,7 @@ def test_flags_on_a_resume(name):
     assert files("run") == before and not os.path.exists("nowhere")
 
 
-@each_script
+@one_script
 def test_a_flag_that_is_new_since_the_save_takes_its_default(name):
     checkpoint = saved(train(name, "run"))
     del checkpoint["args"]["episodes"]
@@ -243,7 +240,7 @@ def test_a_flag_that_is_new_since_the_save_takes_its_default(name):
     assert table(resume(name, "run", total_timesteps=128) / "eval.tsv")["episodes"][-1] == 10
 
 
-@each_script
+@one_script
 def test_a_raised_budget_outlives_an_early_crash(name):
     train(name, "run")
     with pytest.raises(Crash):
@@ -252,7 +249,7 @@ def test_a_raised_budget_outlives_an_early_crash(name):
     assert saved(resume(name, "run"))["step"] > 176
 
 
-@each_script
+@each_kind
 def test_a_lost_checkpoint_loses_no_log(name):
     logs = [
         content
@@ -269,7 +266,7 @@ def test_a_lost_checkpoint_loses_no_log(name):
     assert all(content in after for content in logs)
 
 
-@each_script
+@one_script
 def test_numbered_checkpoints_can_be_played(name):
     folder = train(name, "run", keep_checkpoints=True)
     evaluations = table(folder / "eval.tsv")

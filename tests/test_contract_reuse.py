@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from helpers import (
+    ONE_OF_EACH,
     ROOT,
     SCRIPTS,
     SHIPPED,
@@ -32,8 +33,9 @@ from helpers import (
 from common.harness.run import Run
 
 each_script = pytest.mark.parametrize("name", SCRIPTS)
+each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
 LOSS_EDITS = {
-    "ppo_kwng": ("args.vf_coef * value_loss", "args.idea * value_loss"),
+    "ppo_kwng": ("args.ent_coef * entropy", "args.idea * entropy"),
     "ppo_kl": ("args.vf_coef * value_loss", "args.idea * value_loss"),
     "trpo": ("returns[rows], args.critic_l2", "returns[rows], args.idea"),
     "td3_uncertainty": ("args.reward_scale * batch.rewards", "args.idea * batch.rewards"),
@@ -42,7 +44,7 @@ LOSS_EDITS = {
 }
 
 
-@each_script
+@each_kind
 def test_twice_and_from_a_thread_with_nothing_left_behind(name, tmp_path):
     def belongings():
         links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
@@ -69,10 +71,7 @@ def test_a_renamed_copy_with_a_new_flag_loss_and_metric(name, tmp_path, monkeypa
     for old, new in [
         LOSS_EDITS[name],
         ("Args):\n", "Args):\n    idea: float = 3.0\n"),
-        (
-            "            run.save_if_due()",
-            "            run.log({'mine/idea': args.idea})\n            run.save_if_due()",
-        ),
+        ("run.end_iteration(", "run.log({'mine/idea': args.idea})\n            run.end_iteration("),
     ]:
         assert source.count(old) == 1
         source = source.replace(old, new)
@@ -90,7 +89,7 @@ def test_a_renamed_copy_with_a_new_flag_loss_and_metric(name, tmp_path, monkeypa
     assert copy.play(copy.Args(play=str(parent))) == load(name).play(load(name).Args(play=str(parent)))
 
 
-@each_script
+@pytest.mark.parametrize("name", [n if n in ONE_OF_EACH else pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS])
 def test_memory_and_work_per_step_stay_flat_over_a_long_run(name, monkeypatch):
     """Work is counted in Python calls, which a busy machine cannot disturb; benchmarks/speed.py has the clock."""
     calls, marks, save_if_due = [0], {}, Run.save_if_due

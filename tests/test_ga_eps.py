@@ -216,7 +216,7 @@ def cluster():
 def test_two_workers_on_a_cluster_from_a_copy_that_they_lack(cluster, kill, tmp_path):
     """The copy's workers leave their process ids behind; then the copy is deleted, and perhaps one of them killed."""
     address, environ = cluster
-    marker = "        width = min(len(tasks), self.args.num_envs)\n"
+    marker = "        width = self.args.num_envs\n"
     source = (ROOT / "ga_eps.py").read_text()
     assert marker in source
     note = f"        step and Path({str(tmp_path)!r}, f'{{__import__(\"os\").getpid()}}.pid').touch()\n"

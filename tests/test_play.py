@@ -18,7 +18,7 @@ def test_short_and_long_episodes_count_equally(monkeypatch):
     env = make_env(args)
     reset = env.reset
     env.reset = lambda seed: (setattr(env.unwrapped, "length", next(lengths)), reset(seed=seed))[1]
-    monkeypatch.setattr("common.play.make_env", lambda *_: env)
+    monkeypatch.setattr("common.harness.play.make_env", lambda *_: env)
     assert np.mean(evaluate(lambda obs: np.zeros((1, 2)), env.sizes, args, Path(), 0)) == 50.5
 
 

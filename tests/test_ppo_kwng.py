@@ -14,9 +14,13 @@ from common.harness.env import Sizes
 DOUBLE = dict(dtype=torch.float64)
 
 
+AUTHORS = dict(kwng_state=False, kwng_every="minibatch", separate_critic=False, kwng_basis=5, kwng_bandwidth="mean")
+AUTHORS |= dict(kwng_damping=1e-5, kwng_damping_shape="columns", kwng_adapt_every=5)
+
+
 def problem(**flags):
-    """An agent, and a batch of 16 from a slightly different policy."""
-    args = k.Args(hidden_size=6, num_minibatches=1, update_epochs=1, **flags)
+    """An agent with the authors' estimator, and a batch of 16 from a slightly different policy."""
+    args = k.Args(hidden_size=6, num_minibatches=1, update_epochs=1, **AUTHORS | flags)
     agent, obs = k.Agent(Sizes((3,), 2), args).requires_grad_(False), torch.randn(16, 3)
     mean, std, values = agent(obs)
     mean, std, values = mean + 0.2 * torch.randn(16, 2), std * 1.1, values + 0.3 * torch.randn(16)
@@ -39,10 +43,11 @@ def test_woodbury_is_the_dense_solve(shape):
     torch.testing.assert_close(direction, torch.linalg.solve(b.T @ b + 0.01 * delta, g), atol=1e-8, rtol=0)
 
 
-@pytest.mark.parametrize("rule", ["mean", "sqrt"])
+@pytest.mark.parametrize("rule", ["half", "mean", "sqrt"])
 def test_c_is_autograds_mixed_second_derivative(rule):
     z, coordinates = torch.randn(6, 4, **DOUBLE), torch.tensor([2, 0, 3])
-    h = torch.cdist(z[:3], z).square().mean() ** (1 if rule == "mean" else 0.5)
+    spread = torch.cdist(z[:3], z).square().mean()
+    h = spread**0.5 if rule == "sqrt" else spread * (0.5 if rule == "half" else 1)
     mixed = torch.func.jacrev(torch.func.grad(lambda u, x: torch.exp(-(u - x).square().sum() / (2 * h))), argnums=1)
     expected = torch.stack([torch.stack([mixed(z[a], x)[i] for x in z]) for a, i in enumerate(coordinates)])
     torch.testing.assert_close(k.kernel_derivatives(z, coordinates, rule), expected)
@@ -60,7 +65,7 @@ def test_a_gaussians_natural_gradient_is_known():
 
 
 @pytest.mark.parametrize("float64", [False, True])
-def test_the_whole_direction_against_dense_matrices(float64):
+def test_the_authors_direction_against_dense_matrices(float64):
     args, agent, theta, batch = problem(kwng_float64=float64, wasserstein="exact", max_grad_norm=0.3)
     draws, clip = next(k.draw_minibatches(batch, args)), torch.tensor(0.2)
     direction, *_ = k.descent_direction(theta, agent, batch, draws, clip, torch.tensor(0.01), args)
@@ -193,18 +198,70 @@ def test_schedules():
     assert [k.schedule(step, stepped)[0] for step in range(0, 60, 10)] == [1, 1, 0.5, 0.5, 0.25, 0.25]
 
 
-def test_a_changed_embedding_needs_no_other_edit(monkeypatch):
-    monkeypatch.setattr(k, "embed", lambda mean, std, values, noise: mean)
-    calls = spy(monkeypatch, k, "kernel_derivatives")
-    assert max(value for _, value in scalars(train("ppo_kwng", "run"))["kwng/fallback_share"]) == 0
-    assert calls[0][1].shape == (3, 8, 2)
+def test_a_linear_policys_metric_nears_the_exact_one_from_below():
+    """For x = w·s + b + σ·ξ and θ = (w, b, log σ), the exact matrix is E[∂xᵀ∂x] with ∂x = (s, 1, σ·ξ)."""
+    obs, noise = torch.randn(2, 600, 1, **DOUBLE)
+    weights = {name: torch.tensor([value], **DOUBLE) for name, value in dict(w=0.8, b=0.3, log_std=-0.4).items()}
+
+    def behaviour(weights):
+        return torch.cat([obs, weights["w"] * obs + weights["b"] + weights["log_std"].exp() * noise], dim=1)
+
+    slopes = torch.cat([obs, torch.ones_like(obs), math.exp(-0.4) * noise], dim=1)
+    exact, shares = slopes.T @ slopes / 600, []
+    for basis in (2, 8, 64):
+        jacobian, derivatives = k.kernel_jacobian(behaviour, weights, torch.arange(basis), "half")
+        whitened = k.make_metric(jacobian, derivatives, k.Args()).whitened
+        assert torch.linalg.eigvalsh(exact - whitened.T @ whitened).min() > 0
+        shares.append((whitened.square().sum() / exact.trace()).item())
+    assert shares == sorted(shares) and shares[-1] > 0.6
 
 
-@pytest.mark.parametrize("flags", [{}, dict(wasserstein="exact", kwng_bandwidth="sqrt", kwng_float64=True)], ids=str)
-def test_it_learns(flags):
-    flags = flags | dict(
-        total_timesteps=4096, hidden_size=32, num_envs=8, num_steps=16, update_epochs=4, learning_rate=3e-3, gamma=0.5
-    )
-    env = {"distractors": 8}  # the natural gradient needs more kinds of state than it has basis points
-    folder = train("ppo_kwng", "run", env, env_id="toy_envs:Aim-v0", eval_every=0, **flags)
+def test_a_fixed_length_step_has_that_length_in_the_metric():
+    whitened, g = torch.randn(5, 30, **DOUBLE), 100 * torch.randn(30, **DOUBLE)
+    step = k.unit_length(k.woodbury(whitened, g, torch.tensor(0.05, **DOUBLE), "identity")[0], g)
+    assert (whitened @ step).square().sum() + 0.05 * step.square().sum() == pytest.approx(1)
+    assert not k.unit_length(torch.zeros(3), torch.zeros(3)).any()
+
+
+@pytest.mark.parametrize(("every", "estimates"), [("rollout", 6), ("minibatch", 12)])
+def test_how_often_the_metric_is_estimated(every, estimates, monkeypatch):
+    calls = spy(monkeypatch, k, "estimate_metrics")
+    logged = scalars(train("ppo_kwng", "run", kwng_every=every, kwng_basis=64))  # more than there are states
+    assert len(calls) == estimates and {share for _, share in logged["kwng/fallback_share"]} == {0}
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_dual_penalty_is_its_equation(shared):
+    args, agent, _, batch = problem(shared_noise=shared, dual_smoothing=0.7, dual_learning_rate=0.3)
+    (mean, std, _), noise = agent(batch.obs), torch.randn_like(batch.old_noise)
+    x = mean[:, None] + std[:, None] * (batch.old_noise if shared else noise)
+    y = batch.old_mean[:, None] + batch.old_std[:, None] * batch.old_noise
+
+    def dual(beta):
+        f = sum(torch.einsum("bjd,bd->bj", agent.features(side), beta[:, i]) for i, side in enumerate([x, y]))
+        return (f - 0.7 * torch.exp((f - (x - y).norm(dim=2) ** 2) / 0.7)).mean()
+
+    beta = batch.beta
+    for _ in range(2):
+        beta = beta + 0.3 * 16 * torch.func.grad(dual)(beta)
+    torch.testing.assert_close(k.wasserstein_penalty(mean, std, agent, batch, noise, args, 2), (dual(beta), beta))
+
+
+LEARN = dict(env_id="toy_envs:Aim-v0", total_timesteps=2048, num_envs=8, num_steps=16, hidden_size=32, update_epochs=3)
+LEARN |= dict(learning_rate=6e-3, gamma=0.5, eval_every=0, checkpoint_every=0, kwng_basis=16)
+EMBEDDINGS = {
+    "actions": lambda mean, std, values, noise, obs=None: k.reparameterize(mean, std, noise).flatten(1),
+    "values": lambda mean, std, values, noise, obs=None: values[:, None],
+}
+
+
+@pytest.mark.parametrize("embedding", [None, *EMBEDDINGS])
+@pytest.mark.parametrize("flags", [{}, AUTHORS], ids=["default", "authors"])
+def test_both_networks_learn_whatever_is_embedded(embedding, flags, monkeypatch):
+    if embedding:
+        monkeypatch.setattr(k, "embed", EMBEDDINGS[embedding])
+    # The authors' estimator removes the directions that it finds, so it needs more kinds of state than basis points.
+    folder = train("ppo_kwng", "run", {"distractors": 8, "clock": True}, **LEARN | flags)
     assert final_return(folder) > 2.5  # a blind policy gets 2
+    value_losses = [loss for _, loss in scalars(folder)["losses/value_loss"]]
+    assert value_losses[-1] < 0.6 * value_losses[0] and scalars(folder)["losses/explained_variance"][-1][1] > 0.05

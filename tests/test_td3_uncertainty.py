@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import final_return, saved, scalars, spy, table, train
+from torch.nn.utils import parameters_to_vector
 
 import td3_uncertainty as td3
 from common.harness.env import Sizes
@@ -85,9 +86,18 @@ def test_the_bonus_raises_the_target_by_its_weight(monkeypatch):
 
 
 def test_the_actor_and_the_targets_move_every_second_update(monkeypatch):
-    critic_steps, moves = spy(monkeypatch, td3, "td_target"), spy(monkeypatch, td3, "actor_loss")
+    update, moves = td3.update, []
+
+    def watched(agent, target, *args):
+        networks = [agent.critics, agent.actor, target.critics, target.actor]
+        before = [parameters_to_vector(network.parameters()) for network in networks]
+        logs = update(agent, target, *args)
+        moves.append([not parameters_to_vector(n.parameters()).equal(b) for n, b in zip(networks, before, strict=True)])
+        return logs
+
+    monkeypatch.setattr(td3, "update", watched)
     train(NAME, "run")
-    assert (len(critic_steps), len(moves)) == (20, 10)
+    assert moves == [[True] * 4, [True, False, False, False]] * 10
 
 
 def test_masks_and_snapshots_keep_their_schedules(monkeypatch):

@@ -1,7 +1,10 @@
 """Tiny environments for the tests. Use them as toy_envs:Toy-v0 and toy_envs:Aim-v0, with --env-kwargs."""
 
+import multiprocessing
 import os
 import signal
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -66,20 +69,38 @@ class Toy(gym.Env):
         if self.lifetime == 40:
             if self.fault == "raise":
                 raise ZeroDivisionError("the user's own bug")
-            if self.fault == "die":
-                os.kill(os.getpid(), signal.SIGKILL)
+            if multiprocessing.parent_process():
+                self.fail_in_a_worker()
             obs = obs * np.nan if self.fault == "observation" else obs
             reward = np.inf if self.fault == "reward" else reward
         over = self.count == self.length
         return obs, reward, over and self.end == "terminated", over and self.end == "truncated", {}
 
+    def fail_in_a_worker(self):
+        if self.fault == "raise in a worker":
+            raise ZeroDivisionError("the user's own bug")
+        if self.fault == "raise oddly in a worker":
+            raise Odd(1, 2)
+        if self.fault == "die in a worker":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.fault == "hang in a worker":
+            Path("hanging").touch()
+            time.sleep(100)
+
+
+class Odd(Exception):
+    """Pickle cannot rebuild it."""
+
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
 
 class Aim(gym.Env):
     """See a side and answer with it, four times. The best return is 4; ignoring the observation gets 2 at most."""
 
-    def __init__(self, discrete=False, image=False, distractors=0):
-        self.discrete, self.image, self.distractors = discrete, image, distractors
-        self.observation_space = Box(0, 255, (36, 36, 1), np.uint8) if image else Box(-1, 1, (1 + distractors,))
+    def __init__(self, discrete=False, image=False, distractors=0, clock=False):
+        self.discrete, self.image, self.distractors, self.clock = discrete, image, distractors, clock
+        self.observation_space = Box(0, 255, (36, 36, 1), np.uint8) if image else Box(-1, 1, (1 + clock + distractors,))
         self.action_space = Discrete(2) if discrete else Box(-1, 1, (1,))
 
     def reset(self, seed=None, options=None):
@@ -90,7 +111,9 @@ class Aim(gym.Env):
     def observe(self):
         side = self.sides[-1] if self.sides else 1
         if not self.image:
-            return np.float32([side, *self.np_random.uniform(-1, 1, self.distractors)])
+            return np.float32(
+                [side, *[len(self.sides) / 4] * self.clock, *self.np_random.uniform(-1, 1, self.distractors)]
+            )
         picture = np.zeros((36, 36, 1), np.uint8)
         picture[:, 18:] = 255 * (side > 0)
         picture[:, :18] = 255 * (side < 0)

@@ -1,0 +1,34 @@
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT
+
+image = pytest.importorskip("matplotlib.image")
+
+
+def example(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_an_example_draws_the_picture_that_opens_a_page(path):
+    example(path).main(Path("drawn.png"))
+    colours = image.imread("drawn.png")[..., :3]
+    assert (np.ptp(colours, axis=2) > 0.2).mean() > 0.005  # there is more than the black axes
+    assert any(f"img/{path.stem}.png" in page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+
+
+def test_the_estimated_natural_gradient_goes_straight_to_the_best_gaussian():
+    paths = example(ROOT / "examples/gradient_paths.py")
+    torch.manual_seed(1)
+    off_the_line = {}
+    for direction in (paths.estimated, paths.ordinary):
+        means, stds = paths.follow(direction, (-1.0, 2.5)).T
+        off_the_line[direction] = np.abs(stds - 2.5 * (2 - means) / 3).max()
+    assert off_the_line[paths.estimated] < 0.1 and off_the_line[paths.ordinary] > 0.5
