@@ -60,7 +60,7 @@ def estimated(theta: Tensor, gradient: Tensor) -> Tensor:
 def follow(direction_at: Callable[[Tensor, Tensor], Tensor], start: tuple[float, float]) -> np.ndarray:
     """The points (μ, σ) of a descent in small steps, until the loss is nearly 0."""
     theta = torch.tensor([start[0], np.log(start[1])], dtype=torch.float32)
-    path = []
+    path: list[list[float]] = []
     while loss(theta) > 0.01 and len(path) < 2000:
         path.append([theta[0].item(), theta[1].exp().item()])
         direction = direction_at(theta, torch.func.grad(loss)(theta))

@@ -1,4 +1,4 @@
-"""Everything that a script needs and that is not its algorithm, under one name. docs/api.md describes each part."""
+"""Everything that a script needs and that is not its algorithm, under one name. docs/api.md lists what is stable."""
 
 from common.harness.cluster import spread
 from common.harness.device import can_fuse, compiled, require_memory
