@@ -130,3 +130,16 @@ def test_the_entropy_bonus_holds_alpha_up():
         return rows[-50:, 3].mean()
 
     assert alpha(0.0) < -5 < -3 < alpha(0.5)
+
+
+def test_the_actor_explores_with_the_heads_that_it_stores():
+    agent = ddpg.Agent(Sizes((3,), 2, low=(-1, -1), high=(1, 1)), ddpg.Args(hidden_size=8))
+    actions, heads = ddpg.explore(agent, torch.randn(1, 3).expand(50_000, -1), warm_up=False)
+    mu, alpha, beta = heads[:1].split([2, 2, 1], dim=1)
+    torch.testing.assert_close(actions.atanh().mean(0), mu[0], atol=5e-3, rtol=0)
+    torch.testing.assert_close(actions.atanh().T.cov(), covariance(alpha, beta)[0], atol=5e-4, rtol=0.03)
+
+
+def test_the_variance_change_is_newer_minus_older():
+    outputs = torch.tensor([0.0, 2, 0, 6]).view(4, 1, 1)
+    assert ddpg.learning_progress(outputs)["VarChange"] == 9 - 1

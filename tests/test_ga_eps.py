@@ -79,6 +79,19 @@ def test_one_lucky_episode_does_not_make_a_champion():
     assert torch.equal(agent.genomes[0], veteran)
 
 
+def test_a_whole_generation_worked_out():
+    """Parent 0 has 30 episodes at 4, of which 20 count; parent 1 has 1 at 9; parent 2 has never played."""
+    args = ga.Args(num_parents=3, num_children=2, child_episodes=2, num_leaders=2, leader_episodes=2)
+    agent, tasks = ga.Agent(Sizes((2,), 2, True), args), ga.plan(0, 0, args)
+    agent.fitness, agent.plays, parents = np.array([4.0, 9, 0]), np.array([30, 1, 0]), agent.genomes
+    scores = [-30.0, -20, -16, -14, 14, 16, 5, 7]  # two episodes each: child 0, child 1, leader 0, leader 1
+    ga.next_generation(agent, tasks, [ga.Outcome(s, 1, {"return": s}, 0, None) for s in scores], args)
+    # Means of 110/22 and 21/3. Charged with two episodes at −20, they are 70/24 and −19/5: parent 0 stays champion.
+    assert agent.fitness.tolist() == [5, 7, -15] and agent.plays.tolist() == [22, 3, 2] and agent.generation == 1
+    torch.testing.assert_close(agent.genomes, torch.stack([parents[0], parents[1], ga.breed(parents, tasks[2], args)]))
+    assert ga.choose_champion(np.array([5.0, 7]), np.array([22, 3]), average=4.0) == 1
+
+
 @pytest.mark.parametrize("policy", ["linear", "mlp"])
 @pytest.mark.parametrize("obs_shape", [(11,), (2, 40, 36)])
 def test_the_batched_pass_is_one_network_at_a_time(policy, obs_shape):

@@ -96,3 +96,13 @@ def test_breakout_trains_resumes_exactly_and_plays():
     torch.testing.assert_close(saved("run")["state"]["agent"], saved("whole")["state"]["agent"], atol=0, rtol=0)
     assert table("run/episodes.tsv")["length"].min() > 100  # five lives; one lasts about 25 steps
     assert play("ppo_kl", "run", episodes=1) == [final_return("run")]
+
+
+def test_the_critic_has_its_own_rate_and_both_fall():
+    groups = saved(train("ppo_kl", "run", learning_rate=0.006, critic_learning_rate=0.03))["state"]["optimizer"][
+        "param_groups"
+    ]
+    assert [(len(group["params"]), group["lr"]) for group in groups] == [
+        (7, pytest.approx(0.001)),
+        (6, pytest.approx(0.005)),
+    ]

@@ -92,6 +92,19 @@ def test_a_failed_factorisation_falls_back_to_the_gradient(spoil):
     assert not trusted and torch.equal(direction, g)
 
 
+def test_an_uphill_direction_falls_back_to_the_gradient():
+    """Rounding can leave BΔ⁻¹Bᵀ smaller than it should be. Here it is made so."""
+    g = torch.ones(4)
+    metric = k.Metric(whitened=torch.ones(1, 4), gram=torch.ones(1, 1), sound=torch.tensor(True))
+    direction, trusted = k.precondition(g, metric, torch.tensor(0.1), k.Args())
+    assert not trusted and torch.equal(direction, g)
+
+
+def test_a_weight_outside_the_embedding_is_damped_like_the_average_one():
+    whitened = torch.tensor([[3.0, 0, 1], [4, 0, 0]])
+    assert k.damping_diagonal(whitened, "columns").tolist() == pytest.approx([5, 2, 1])
+
+
 @pytest.mark.parametrize(
     ("start", "reduction", "predicted", "expected"),
     [

@@ -144,3 +144,14 @@ def test_it_learns_and_rnd_knows_where_it_has_been():
     obs = torch.tensor([[-1.0], [1], [-9], [9]])
     for miss in td3.load_agent(folder).rnd(obs, torch.cat([obs, obs / 2], dim=1)):
         assert miss[:2].abs().mean() < 0.2 * miss[2:].abs().mean()
+
+
+def test_covariance_exploration_is_centred_on_the_live_actor_and_not_on_the_snapshot():
+    args, agent, posterior = networks(covariance_scale=0.3, noise_floor=0.02)
+    agent.actor[4].bias.data += 0.3
+    obs = torch.randn(1, 3).expand(50_000, -1)
+    actions, samples = td3.explore(agent, posterior, obs, args)
+    torch.testing.assert_close(actions.mean(0), agent.actor(obs[0]), atol=2e-3, rtol=0)
+    np.testing.assert_allclose(
+        np.cov(actions.T), 0.3 * np.cov(samples[:, 0].T) + 4e-4 * np.eye(2), atol=5e-5, rtol=0.03
+    )

@@ -135,6 +135,7 @@ def test_trpo(monkeypatch):
         g = gradient_of(errors.square().mean() / 2, expected.critic.parameters())
         move(expected.critic, -0.05 * (g + 0.06 * flat(expected.critic)))
     assert logs["trpo/backtracks"] == refused > 0
+    assert logs["trpo/actual_improvement"].item() == pytest.approx(surrogate(theta + trials[refused]).item(), rel=1e-3)
     assert_same_weights(agent, expected, start)
 
 
