@@ -1,7 +1,7 @@
 """A (μ + λ) genetic algorithm over policy weights, with ε-greedy rollouts. No gradients are taken.
 
 Each generation breeds λ children from μ parents, by simulated binary crossover and Gaussian mutation, plays them, and
-keeps the best μ of parents and children. The leaders are played again, so that one lucky episode does not rule for
+keeps the champion and the best μ − 1 others. The leaders are played again, so that one lucky episode does not rule for
 ever. The population is one tensor, and one batched pass acts for every living episode. A child is just (two parents,
 σ, a seed), so any worker can rebuild it, and the result does not depend on how many there are.
 
@@ -154,7 +154,10 @@ def forward(layers: list[Layer], obs: Tensor) -> Tensor:
 
 
 class Agent(nn.Module):
-    """The parents, what is known of their fitness, and the observation statistics. Row 0 is the champion, who acts."""
+    """The parents, what is known of their fitness, and the observation statistics.
+
+    Row 0 is the champion, who acts: the best proven, who need not be the fittest. The rest follow, fittest first.
+    """
 
     genomes: Tensor  # (parents, genes)
 
@@ -169,7 +172,7 @@ class Agent(nn.Module):
             layer = torch.randn(args.num_parents, (inputs + 1) * outputs)
             genes.append(layer / math.sqrt(inputs + 1))
         self.register_buffer("genomes", torch.cat(genes, dim=1))
-        self.fitness = np.zeros(args.num_parents)  # the mean over each parent's episodes
+        self.fitness = np.zeros(args.num_parents)  # the mean over each parent's episodes; meaningless if it has none
         self.plays = np.zeros(args.num_parents, np.int64)  # how many those were
         self.generation = 0
 
@@ -225,7 +228,7 @@ class Task(NamedTuple):
 
 
 def plan(generation: int, step: int, args: Args) -> list[Task]:
-    """The episodes of a generation: the children's, then the leaders'. The leaders are the first parents."""
+    """The episodes of a generation: the children's, then the leaders'. The leaders are the top --num-leaders rows."""
     boldest = args.mutation_std * (1 - args.mutation_decay * step / args.total_timesteps)
     # σ falls from child to child in equal ratios: the bold ones can leave a poor gait while the timid ones refine it.
     stds = boldest / np.geomspace(1, args.mutation_range, args.num_children)
@@ -433,6 +436,7 @@ def replace_parents(agent: Agent, children: list[Task], child_fitness: np.ndarra
     parent_fitness = np.where(agent.plays > 0, agent.fitness, -np.inf)  # at first, only the leaders have played
     survivors = select(parent_fitness, child_fitness, champion)
 
+    # No child was stored: each survivor is bred again from its task, which for a parent is a plain copy.
     parents = [Task(parent, None, genome_seed=0, episode_seed=0) for parent in range(args.num_parents)]
     candidates = parents + children
     child_plays = np.full(len(children), args.child_episodes)

@@ -56,7 +56,7 @@ class Args(harness.VectorArgs):
     kl_coef: Positive = 0.2
     """β at the start"""
     target_kl: Positive = 0.01
-    """the divergence that β steers towards"""
+    """the divergence that β steers towards; it does not stop the epochs"""
 
     # Optimizer
     learning_rate: Positive = 6e-4
@@ -320,7 +320,7 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         actions.append(agent.sample(obs[t]))
         step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
         obs.append(agent.observe(envs.obs, learn=True))
-        # By the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
+        # Normalise s' just as obs[t + 1] was, or this step's V(s') and the next one's V(s) would not cancel in GAE.
         next_obs[t] = agent.normalize(step.next_obs)
         rewards[t] = step.reward
         terminated[t] = step.terminated
@@ -408,10 +408,13 @@ def update(
     beta: Tensor,
     batch: Batch,
     args: Args,
-    ppo_loss: Loss = ppo_loss,
-    backpropagate: Callable[..., dict[str, Tensor]] = backpropagate,  # or compiled
+    ppo_loss: Loss = ppo_loss,  # a program may pass another loss
+    backpropagate: Callable[..., dict[str, Tensor]] = backpropagate,  # `train` passes the compiled one
 ) -> dict[str, Tensor]:
-    """The epochs of one rollout, and then β's adaptation. They never wait for the host."""
+    """The epochs of one rollout, and then β's adaptation.
+
+    No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
+    """
     history = defaultdict(list)
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):

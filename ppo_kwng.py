@@ -251,7 +251,7 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         actions.append(agent.sample(obs[t]))
         step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
         obs.append(agent.observe(envs.obs, learn=True))
-        # By the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
+        # Normalise s' just as obs[t + 1] was, or this step's V(s') and the next one's V(s) would not cancel in GAE.
         next_obs[t] = agent.normalize(step.next_obs)
         rewards[t] = step.reward
         terminated[t] = step.terminated
@@ -323,6 +323,7 @@ def ppo_loss(
 
 
 # ---- The first idea: a Wasserstein penalty W
+# `exact_wasserstein` is the idea. The dual estimates the same from samples alone: skip it on a first reading.
 
 
 def reparameterize(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
@@ -387,7 +388,7 @@ class Draws(NamedTuple):
 
     rows: Tensor  # (minibatch,), rows of the batch in a random order
     noise: Tensor  # (minibatch, samples, act), ξ
-    coordinates: Tensor  # (basis,), which coordinate of the embedding each basis point watches
+    coordinates: Tensor  # (basis,), for each basis point, an index into the coordinates that the weights can move
 
 
 def objective(
@@ -442,19 +443,24 @@ def kernel_derivatives(z: Tensor, coordinates: Tensor, bandwidth: str) -> Tensor
 Weights = dict[str, Tensor]
 
 
+def movable_coordinates(behaviour: Callable[[Weights], Tensor], weights: Weights, z: Tensor, indices: Tensor) -> Tensor:
+    """Count `indices` round the coordinates of z that these weights can move.
+
+    A basis point would be wasted on any other, such as the state's. To find them, shift every weight and compare.
+    """
+    shifted = behaviour({name: weight + 0.1 for name, weight in weights.items()})
+    moves = (shifted != z).any(0)
+    moving_first = (~moves).int().argsort(stable=True)
+    return moving_first[indices % moves.sum().clamp(min=1)]
+
+
 def kernel_jacobian(
-    behaviour: Callable[[Weights], Tensor], weights: Weights, coordinates: Tensor, bandwidth: str
+    behaviour: Callable[[Weights], Tensor], weights: Weights, indices: Tensor, bandwidth: str
 ) -> tuple[Tensor, Tensor]:
     """J[a] = mean_n C[a, n]·∂z_n/∂weights, (basis, weights), for z = behaviour(weights); and C."""
     # `vjp` runs the function and returns its backward pass, which takes any v shaped like z to v·∂z/∂weights.
     z, backward = torch.func.vjp(behaviour, weights)  # type: ignore[misc]
-
-    # A basis point is wasted on a coordinate that these weights cannot move, such as the state's: count only the rest.
-    nudged = behaviour({name: weight + 0.1 for name, weight in weights.items()})
-    moves = (nudged != z).any(0)
-    moving_first = (~moves).int().argsort(stable=True)
-    coordinates = moving_first[coordinates % moves.sum().clamp(min=1)]
-
+    coordinates = movable_coordinates(behaviour, weights, z, indices)
     derivatives = kernel_derivatives(z, coordinates, bandwidth)
     # `vmap` runs that backward pass for every basis point's v = C[a]/n, as one batch.
     (jacobians,) = torch.vmap(backward)(derivatives / len(z))
@@ -521,7 +527,7 @@ def precondition(gradient: Tensor, metric: Metric, damping: Tensor, args: Args) 
 def natural_direction(
     gradient: Tensor, jacobian: Tensor, derivatives: Tensor, damping: Tensor, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """Both steps in one call, for a program that uses its metric only once."""
+    """Both steps in one call, for programs like examples/gradient_paths.py. Training keeps its metric instead."""
     return precondition(gradient, make_metric(jacobian, derivatives, args), damping, args)
 
 
@@ -534,11 +540,11 @@ def estimate_metrics(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, ar
         mean, std, values = torch.func.functional_call(agent, weights | varied, obs)
         if args.kwng_state:
             return embed(mean, std, values, draws.noise[:, :1], obs)
-        return embed(mean, std, values, draws.noise)
+        return embed(mean, std, values, draws.noise, obs[:, :0])  # every sample, and a state of no columns
 
     def estimate(varied: Weights, basis: int) -> Metric:
-        coordinates = draws.coordinates[: min(basis, len(obs))]
-        jacobian, derivatives = kernel_jacobian(behaviour, varied, coordinates, args.kwng_bandwidth)
+        indices = draws.coordinates[: min(basis, len(obs))]
+        jacobian, derivatives = kernel_jacobian(behaviour, varied, indices, args.kwng_bandwidth)
         return make_metric(jacobian, derivatives, args)
 
     if not args.separate_critic:
@@ -593,6 +599,7 @@ def descent_direction(
     args: Args,
     metrics: list[Metric] | None = None,  # the rollout's; without them, they are estimated on this minibatch
 ) -> Descent:
+    """Take g, turn each network's part by its metric, and bound it: the actor's by clipping, the critic's in length."""
     differentiate = torch.func.grad(objective, has_aux=True)
     gradient, (beta, logs) = differentiate(theta, agent, batch, draws, clip, args, args.dual_steps)
     gradients = split_off_critic(gradient, agent, args)
@@ -600,7 +607,7 @@ def descent_direction(
         directions = [clip_norm(part, args.max_grad_norm) for part in gradients]
         return Descent(torch.cat(directions), gradient, beta, logs)
 
-    metrics = metrics or estimate_metrics(theta, agent, batch, draws, args)
+    metrics = metrics or estimate_metrics(theta, agent, batch, draws, args)  # like `gradients`: [actor's, critic's]
     natural, trusted = precondition(gradients[0], metrics[0], damping, args)
     direction = clip_norm(natural, args.max_grad_norm)
     logs["kwng/cosine"] = torch.cosine_similarity(natural, gradients[0], dim=0)
@@ -617,7 +624,8 @@ def descent_direction(
 
 def draw_minibatches(batch: Batch, args: Args) -> Iterator[Draws]:
     device = batch.obs.device
-    width = embed(batch.old_mean, batch.old_std, batch.old_values, batch.old_noise).shape[1]
+    obs = batch.obs if args.kwng_state else batch.obs[:, :0]
+    width = embed(batch.old_mean, batch.old_std, batch.old_values, batch.old_noise, obs).shape[1]
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=device).chunk(args.num_minibatches):
             noise = torch.randn_like(batch.old_noise[: len(rows)])
@@ -650,11 +658,15 @@ def update(
     batch: Batch,
     clip: Tensor,
     args: Args,
-    descent_direction: Callable[..., Descent] = descent_direction,  # or compiled
+    descent_direction: Callable[..., Descent] = descent_direction,  # `train` passes the compiled one
     objective: Callable[..., tuple[Tensor, object]] = objective,  # likewise
     critic_optimizer: torch.optim.Optimizer | None = None,
 ) -> dict[str, Tensor]:
-    """The epochs of one rollout. They move θ, hand it to the agent, and never wait for the host."""
+    """The epochs of one rollout.
+
+    The optimizers move θ in place, through their views of it. The agent's own weights follow only at the end. No
+    tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
+    """
     optimizers = [optimizer] if critic_optimizer is None else [optimizer, critic_optimizer]
     metrics = None
     if args.kwng and args.kwng_every == "rollout":
@@ -720,7 +732,8 @@ def make_optimizers(theta: Tensor, agent: Agent, args: Args) -> dict[str, torch.
     parts = split_off_critic(theta, agent, args)
     optimizers = {"optimizer": make_optimizer(parts[0], args)}
     if args.separate_critic and args.kwng:
-        # A running average of its unit steps. Adam would rescale them weight by weight, and undo the metric.
+        # A running average of its unit steps. Adam, which rescales weight by weight, would change their length in the
+        # metric. That suits the actor, whose noisy gradient needs Adam and whose steps PPO's clipping bounds.
         optimizers["critic_optimizer"] = torch.optim.SGD([parts[1]], momentum=0.8, dampening=0.8)
     elif args.separate_critic:
         optimizers["critic_optimizer"] = make_optimizer(parts[1], args)
@@ -750,7 +763,7 @@ def check(args: Args) -> None:
     """Refuse what cannot run, and name the changed flags that the chosen modes leave idle."""
     harness.check_batch(args)
     states = args.num_envs * args.num_steps // (args.num_minibatches if args.kwng_every == "minibatch" else 1)
-    if args.kwng and args.kwng_basis > max(states, Args.kwng_basis):
+    if args.kwng and args.kwng_basis > max(states, Args.kwng_basis):  # the default is just cut to a small batch's size
         raise harness.UsageError(f"--kwng-basis {args.kwng_basis} is more than the metric's {states} states: lower it")
     if not args.kwng:
         harness.note_idle(args, "with --no-kwng", "kwng_*")

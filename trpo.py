@@ -1,9 +1,9 @@
 """Trust region policy optimization.
 
 Each rollout buys one policy step: the natural gradient F⁻¹g of the surrogate, found by conjugate gradient without ever
-forming the Fisher matrix F, and scaled so that the KL divergence from the old policy is δ to second order. A line
-search then shortens the step until the true divergence is within δ and the surrogate has improved. Actions may be Box
-or Discrete.
+forming the Fisher matrix F, and scaled so that the KL divergence from the old policy is δ by its quadratic model. A
+line search then shortens the step until the true divergence is within δ and the surrogate has improved. Actions may be
+Box or Discrete.
 
 Schulman, Levine, Moritz, Jordan and Abbeel, Trust Region Policy Optimization (arXiv 1502.05477).
 
@@ -259,7 +259,7 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         actions.append(agent.sample(obs[t]))
         step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
         obs.append(agent.observe(envs.obs, learn=True))
-        # By the same statistics, or V(s') of this step and V(s) of the next would not cancel in GAE.
+        # Normalise s' just as obs[t + 1] was, or this step's V(s') and the next one's V(s) would not cancel in GAE.
         next_obs[t] = agent.normalize(step.next_obs)
         rewards[t] = step.reward
         terminated[t] = step.terminated
@@ -316,13 +316,13 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iter
     search = target  # the direction of the next move, which undoes none of the earlier ones
     error = residual @ residual
     for _ in range(iterations):
-        image = product(search)
-        curvature = search @ image
-        # Once it has converged it stands still. A `break` would make a GPU wait for the host.
+        multiplied = product(search)
+        curvature = search @ multiplied
+        # Once it has converged it stands still. A `break` would read a tensor in Python, which stalls a GPU.
         going = (error > 1e-20) & (curvature > 0)
         length = torch.where(going, error / curvature, 0)
         solution = solution + length * search
-        residual = residual - length * image
+        residual = residual - length * multiplied
         new_error = residual @ residual
         search = residual + torch.where(going, new_error / error, 0) * search
         error = new_error
@@ -337,7 +337,8 @@ def natural_step(theta: Tensor, agent: Agent, batch: Batch, args: Args) -> tuple
     product = fisher_product(kl, theta, args.cg_damping)
     direction, residual = conjugate_gradient(product, gradient, args.cg_iterations)
 
-    curvature = direction @ product(direction)  # a step s·x has KL ≈ ½s²·xᵀFx, which we set to δ
+    # A step s·x has KL ≈ ½s²·xᵀFx, which we set to δ. The damping counts as curvature, so the KL comes out a bit less.
+    curvature = direction @ product(direction)
     scale = (2 * args.max_kl / curvature).sqrt()
     step = torch.where(curvature > 0, scale * direction, 0)
     return step, gradient, residual
@@ -352,7 +353,7 @@ def line_search(
         trial = theta + args.backtrack_factor**backtracks * step
         surrogate, kl = measure(trial)
         improved = surrogate.isfinite() & (surrogate > start)
-        if improved & (kl <= args.max_kl):  # the update's only wait for the host
+        if improved & (kl <= args.max_kl):  # the one tensor that the update reads in Python
             return trial, backtracks
     return theta, args.line_search_steps
 
@@ -406,8 +407,8 @@ def update_critic(
     optimizer: torch.optim.Optimizer,
     batch: Batch,
     args: Args,
-    critic_loss: Callable[..., Tensor] = critic_loss,
-    backpropagate: Callable[..., Tensor] = backpropagate,  # or compiled
+    critic_loss: Callable[..., Tensor] = critic_loss,  # a program may pass another loss
+    backpropagate: Callable[..., Tensor] = backpropagate,  # `train` passes the compiled one
 ) -> dict[str, Tensor]:
     returns = batch.advantages + batch.old_values
     losses = []

@@ -263,8 +263,8 @@ def test_the_dual_penalty_is_its_equation(shared):
 LEARN = dict(env_id="toy_envs:Aim-v0", total_timesteps=2048, num_envs=8, num_steps=16, hidden_size=32, update_epochs=3)
 LEARN |= dict(learning_rate=6e-3, gamma=0.5, eval_every=0, checkpoint_every=0, kwng_basis=16)
 EMBEDDINGS = {
-    "actions": lambda mean, std, values, noise, obs=None: k.reparameterize(mean, std, noise).flatten(1),
-    "values": lambda mean, std, values, noise, obs=None: values[:, None],
+    "actions": lambda mean, std, values, noise, obs: k.reparameterize(mean, std, noise).flatten(1),
+    "values": lambda mean, std, values, noise, obs: values[:, None],
 }
 
 
@@ -273,8 +273,10 @@ EMBEDDINGS = {
 def test_both_networks_learn_whatever_is_embedded(embedding, flags, monkeypatch):
     if embedding:
         monkeypatch.setattr(k, "embed", EMBEDDINGS[embedding])
+    if flags and embedding == "values":  # with ε at its floor, V could not even change its mean
+        flags = flags | dict(kwng_damping=1.0, kwng_adapt_every=0)
     # The authors' estimator removes the directions that it finds, so it needs more kinds of state than basis points.
     folder = train("ppo_kwng", "run", {"distractors": 8, "clock": True}, **LEARN | flags)
     assert final_return(folder) > 2.5  # a blind policy gets 2
-    value_losses = [loss for _, loss in scalars(folder)["losses/value_loss"]]
-    assert value_losses[-1] < 0.6 * value_losses[0] and scalars(folder)["losses/explained_variance"][-1][1] > 0.05
+    explained = [share for _, share in scalars(folder)["losses/explained_variance"]]
+    assert explained[0] < 0.1 and sum(explained[-4:]) / 4 > 0.2
