@@ -65,7 +65,7 @@ class Args(harness.VectorArgs):
     # Wasserstein penalty
     wasserstein: Literal["dual", "exact", "off"] = "dual"
     """the penalty W: estimated by its random-feature dual, in closed form, or absent"""
-    wasserstein_coef: NonNegative = 0.5
+    wasserstein_coef: NonNegative = 1.0
     """c_W, the weight of W"""
     num_action_samples: Count = 4
     """M, the actions sampled in each state"""
@@ -97,7 +97,7 @@ class Args(harness.VectorArgs):
     """clip the value's change as well"""
     vf_coef: NonNegative = 0.5
     """c_v, the weight of the value loss"""
-    ent_coef: NonNegative = 0.002
+    ent_coef: NonNegative = 0.004
     """c_e, the weight of the entropy bonus"""
 
     # Optimizer
@@ -105,7 +105,7 @@ class Args(harness.VectorArgs):
     """give the critic a metric, a clipping and an optimizer of its own; otherwise all weights share one of each"""
     optimizer: Literal["adam", "momentum", "sgd"] = "adam"
     """the optimizer that is handed the direction"""
-    learning_rate: Positive = 1.5e-3
+    learning_rate: Positive = 2e-3
     """its step size at the start"""
     critic_learning_rate: Positive = 5e-3
     """a separate critic's step size at the start, with --no-kwng"""
@@ -125,7 +125,7 @@ class Args(harness.VectorArgs):
     """steps of each environment in a rollout"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    gae_lambda: Fraction = 0.92
+    gae_lambda: Fraction = 0.95
     """GAE's λ; 1 gives plain discounted returns"""
     norm_obs: bool = True
     """normalise observations by their running mean and spread"""
@@ -141,7 +141,7 @@ class Args(harness.VectorArgs):
     """units in each hidden layer"""
     num_layers: Count = 2
     """hidden layers in the actor and in the critic"""
-    init_log_std: float = -0.7
+    init_log_std: float = -0.6
     """log σ at the start"""
     compile: bool = True
     """compile the gradient step with torch.compile"""
