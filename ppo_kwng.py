@@ -143,6 +143,8 @@ class Args(harness.VectorArgs):
     """hidden layers in the actor and in the critic"""
     init_log_std: float = -0.6
     """log σ at the start"""
+
+    # The machine
     compile: bool = True
     """compile the gradient step with torch.compile"""
 

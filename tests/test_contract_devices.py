@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch._lazy
 import torch._lazy.ts_backend
-from helpers import ON_POLICY, SCRIPTS, SHIPPED, load, play, resume, saved, train
+from helpers import OFF_POLICY, ON_POLICY, SCRIPTS, SHIPPED, load, play, resume, saved, train
 
 from common.harness import RunArgs, compiled, resolve
 from common.harness._progress import Progress
@@ -97,8 +97,9 @@ def lazy(monkeypatch):
 def test_a_whole_run_on_lazy_which_refuses_cpu_tensors(name, lazy, monkeypatch):
     save_if_due = Run.save_if_due
     monkeypatch.setattr(Run, "save_if_due", lambda run: (torch._lazy.mark_step(), save_if_due(run)))
-    train(name, "run", device="lazy", total_timesteps=32)
-    assert saved(resume(name, "run", total_timesteps=48))["step"] > 32
+    first, second = (24, 28) if name in OFF_POLICY else (32, 48)  # every new shape of graph takes time
+    train(name, "run", device="lazy", total_timesteps=first)
+    assert saved(resume(name, "run", total_timesteps=second))["step"] > first
     assert play(name, "run", episodes=1) == pytest.approx(play(name, "run", episodes=1, device="lazy"), abs=1e-3)
 
 

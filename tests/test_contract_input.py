@@ -142,6 +142,16 @@ def test_a_failed_training_gets_status_1(name, command):
     assert status == 1 and "non-finite reward" in err and "Traceback" not in err
 
 
+def test_help_lists_a_flag_however_it_is_laid_out(capsys):
+    @dataclasses.dataclass
+    class Indented(load("trpo").Args):
+        idea: tuple[int, ...] = (1, 2)
+
+    with pytest.raises(SystemExit):
+        parse(Indented, argv=["--help"])
+    assert "Other flags\n  --idea INT" in capsys.readouterr().out
+
+
 def test_help_survives_a_narrow_encoding(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
     with pytest.raises(SystemExit):

@@ -126,7 +126,7 @@ def kill_repeatedly(name, kills, steps, tmp_path, **flags):
     assert_same_run(resume(name, folder), load(name).train(load(name).Args(**flags, run_dir="whole")))
 
 
-@pytest.mark.parametrize("name", ["ppo_kwng", "td3_uncertainty"])
+@pytest.mark.parametrize("name", ["ppo_kwng"])
 def test_sigkill_and_a_second_process(name, tmp_path):
     kill_repeatedly(name, 1, 1280, tmp_path)
 

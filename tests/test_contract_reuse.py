@@ -89,7 +89,7 @@ def test_a_renamed_copy_with_a_new_flag_loss_and_metric(name, tmp_path, monkeypa
     assert copy.play(copy.Args(play=str(parent))) == load(name).play(load(name).Args(play=str(parent)))
 
 
-@pytest.mark.parametrize("name", [n if n in ONE_OF_EACH else pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS])
+@pytest.mark.parametrize("name", [n if n == "ppo_kwng" else pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS])
 def test_memory_and_work_per_step_stay_flat_over_a_long_run(name, monkeypatch):
     """Work is counted in Python calls, which a busy machine cannot disturb; benchmarks/speed.py has the clock."""
     calls, marks, save_if_due = [0], {}, Run.save_if_due

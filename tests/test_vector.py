@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -54,3 +55,9 @@ def test_envpool_stores_no_reset_and_resumes_with_fresh_episodes(capsys):
     train("ppo_kwng", "run", env_id="Hopper-v4", vector="envpool")
     assert table(resume("ppo_kwng", "run", total_timesteps=320) / "episodes.tsv")["step"][-1] > 96
     assert "starting fresh ones" in capsys.readouterr().err
+
+
+def test_halfcheetah_is_made_without_noise_or_a_stray_file(capfd):
+    with Envs(VectorArgs(env_id="HalfCheetah-v4", num_envs=2, vector="workers", env_workers=2)) as envs:
+        assert envs.obs.shape == (2, 17)
+    assert capfd.readouterr() == ("", "") and os.listdir() == []

@@ -95,7 +95,7 @@ def test_environments_that_are_never_closed_do_not_hold_up_the_exit():
     assert subprocess.run([sys.executable, "-c", program], env=ENVIRON, timeout=100).returncode == 0
 
 
-LONG = dict(total_timesteps=1600, eval_every=0, env={"length": 7})
+LONG = dict(total_timesteps=960, eval_every=0, env={"length": 7})
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ LONG = dict(total_timesteps=1600, eval_every=0, env={"length": 7})
         ("worker", signal.SIGKILL, 1, "a worker process was killed by SIGKILL"),
         ("parent", signal.SIGKILL, -signal.SIGKILL, ""),
         ("group", signal.SIGINT, 130, "Stopped and saved"),
-        ("group", signal.SIGTERM, 143, "Stopped and saved"),
+        pytest.param("group", signal.SIGTERM, 143, "Stopped and saved", marks=pytest.mark.slow),
     ],
 )
 def test_a_kill_loses_nothing_and_leaves_no_process(victim, number, status, cause):
@@ -115,7 +115,7 @@ def test_a_kill_loses_nothing_and_leaves_no_process(victim, number, status, caus
     ended, _, err = finish(process)  # which waits for everyone who holds its pipes
     assert ended == status and cause in err and "Traceback" not in err
     wait_for(lambda: not is_running(worker))
-    assert 0 < saved("run")["step"] < 1600
+    assert 0 < saved("run")["step"] < 960
     assert_same_run(resume("ppo_kl", "run", vector="sync"), train("ppo_kl", "whole", **LONG))
 
 

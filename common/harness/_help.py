@@ -23,6 +23,8 @@ def help_text(args_class: Any, description: str | None) -> str:
             if name in defaults and name not in listed:
                 listed.add(name)
                 groups.setdefault(heading, []).append(_entry(name, hints[name], defaults[name], meaning))
+    for name in defaults.keys() - listed:  # laid out in a way that the pattern does not know
+        groups.setdefault("Other flags", []).append(_entry(name, hints[name], defaults[name], ""))
     sections = [(description or "").strip(), *("\n".join([heading, *entries]) for heading, entries in groups.items())]
     encoding = sys.stdout.encoding or "utf-8"
     return "\n\n".join(sections).encode(encoding, "replace").decode(encoding)
