@@ -33,9 +33,9 @@ ALGORITHM = "ppo_kl"
 @dataclass
 class Args(harness.VectorArgs):
     # PPO
-    num_minibatches: Count = 4
+    num_minibatches: Count = 8
     """minibatches in an epoch"""
-    update_epochs: Count = 5
+    update_epochs: Count = 10
     """passes over each rollout"""
     norm_adv: bool = True
     """standardise the advantages of each minibatch"""
@@ -59,9 +59,9 @@ class Args(harness.VectorArgs):
     """the divergence that β steers towards; it does not stop the epochs"""
 
     # Optimizer
-    learning_rate: Positive = 1.5e-3
+    learning_rate: Positive = 6e-4
     """Adam's step size at the start"""
-    critic_learning_rate: NonNegative = 5e-3
+    critic_learning_rate: NonNegative = 0.0
     """the critic's; with 0, and on images, it is --learning-rate"""
     anneal_lr: bool = True
     """lower the step sizes linearly to 0"""
