@@ -497,8 +497,10 @@ def woodbury(
     if gram is None:
         gram = (whitened / delta) @ whitened.T
     identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    solution, info = torch.linalg.solve_ex(damping * identity + gram, whitened @ (gradient / delta))
-    return (gradient - solution @ whitened) / (damping * delta), info == 0
+    projected = whitened @ (gradient / delta)[:, None]  # (basis, 1): as matrices, both thin products compile well
+    solution, info = torch.linalg.solve_ex(damping * identity + gram, projected)
+    removed = (solution.T @ whitened)[0]
+    return (gradient - removed) / (damping * delta), info == 0
 
 
 class Metric(NamedTuple):

@@ -65,7 +65,7 @@ GROUPS = {
         Row("td3_uncertainty.py, plain", "td3_uncertainty", PLAIN_TD3, ("SB3 TD3", "SBX TD3")),
     ]),
     "ddpg": (150, [Row("ddpg_replay.py", "ddpg_replay", REPLAY, ("SB3 DDPG", "SBX DDPG"))]),
-    "ga": (10_000, [Row("ga_eps.py", "ga_eps", "--survival-bonus 1", ("sb3-contrib ARS", "no policy"))]),
+    "ga": (10_000, [Row("ga_eps.py", "ga_eps", "--survival-bonus 1 --env-workers 1", ("sb3-contrib ARS", "no policy"))]),
     "ray": (10_000, [
         Row("ga_eps.py, 1 Ray worker", "ga_eps", f"--survival-bonus 1 {RAY} 1", ()),
         Row("ga_eps.py, 2 Ray workers", "ga_eps", f"--survival-bonus 1 {RAY} 2", ("ga_eps.py, 1 Ray worker",)),

@@ -77,6 +77,8 @@ def compiled(function: Callable[_Params, _Result], enabled: bool, dynamic: bool 
         # On the CPU, calling the kernels from C++ instead of Python both compiles and runs faster.
         on_cpu = all(leaf.is_cpu for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
         options: dict[str, Any] = {"compile_threads": 1, "cpp_wrapper": on_cpu}
+        if on_cpu:  # keep a result that is used twice, or the dual works out its cosines anew in every ascent step
+            options["realize_reads_threshold"] = 1
         try:
             with _compiling():
                 chosen = torch.compile(function, dynamic=dynamic, options=options)
