@@ -46,6 +46,7 @@ AUTHORS = (
 TRPO = "--num-envs 16 --num-steps 128 --num-minibatches 16 --update-epochs 10 --cg-iterations 15"
 REPLAY = "--hidden-size 256 --batch-size 256 --learning-starts 100 --threads 2"
 PLAIN_TD3 = f"{REPLAY} --no-uncertainty --no-log-experiences"
+ONE_CORE = "--survival-bonus 1 --env-workers 1"
 RAY = "--ray-address local --num-workers"
 # A group: the steps of warm-up, and its rows. A new script is one more row.
 GROUPS = {
@@ -65,7 +66,7 @@ GROUPS = {
         Row("td3_uncertainty.py, plain", "td3_uncertainty", PLAIN_TD3, ("SB3 TD3", "SBX TD3")),
     ]),
     "ddpg": (150, [Row("ddpg_replay.py", "ddpg_replay", REPLAY, ("SB3 DDPG", "SBX DDPG"))]),
-    "ga": (10_000, [Row("ga_eps.py", "ga_eps", "--survival-bonus 1 --env-workers 1", ("sb3-contrib ARS", "no policy"))]),
+    "ga": (10_000, [Row("ga_eps.py", "ga_eps", ONE_CORE, ("sb3-contrib ARS", "no policy"))]),
     "ray": (10_000, [
         Row("ga_eps.py, 1 Ray worker", "ga_eps", f"--survival-bonus 1 {RAY} 1", ()),
         Row("ga_eps.py, 2 Ray workers", "ga_eps", f"--survival-bonus 1 {RAY} 2", ("ga_eps.py, 1 Ray worker",)),
