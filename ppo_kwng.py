@@ -17,6 +17,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -662,9 +663,10 @@ def update(
     batch: Batch,
     clip: Tensor,
     args: Args,
-    descent_direction: Callable[..., Descent] = descent_direction,  # `train` passes the compiled one
-    objective: Callable[..., tuple[Tensor, object]] = objective,  # likewise
+    descent_direction: Callable[..., Descent] | None = None,  # a program's own, which is handed no metrics
+    objective: Callable[..., tuple[Tensor, object]] = objective,  # `train` passes the compiled one
     critic_optimizer: torch.optim.Optimizer | None = None,
+    direction_with: Callable[..., Descent] = descent_direction,  # likewise
 ) -> dict[str, Tensor]:
     """The epochs of one rollout.
 
@@ -675,11 +677,12 @@ def update(
     metrics = None
     if args.kwng and args.kwng_every == "rollout":
         metrics = estimate_metrics(theta, agent, batch, draw_states(batch, args), args)
+    descent_direction = descent_direction or partial(direction_with, metrics=metrics)
 
     history = defaultdict(list)
     for number, draws in enumerate(draw_minibatches(batch, args)):
         before = theta.clone()
-        direction, gradient, beta, logs = descent_direction(before, agent, batch, draws, clip, damping, args, metrics)
+        direction, gradient, beta, logs = descent_direction(before, agent, batch, draws, clip, damping, args)
         descend(optimizers, direction)
         batch.beta.index_copy_(0, draws.rows, beta)
 
@@ -814,9 +817,9 @@ def train(args: Args) -> Path:
                 batch,
                 torch.tensor(clip_coef, device=run.device),  # a tensor, or each new value would compile anew
                 args,
-                fast_direction,
-                fast_objective,
-                optimizers.get("critic_optimizer"),
+                objective=fast_objective,
+                critic_optimizer=optimizers.get("critic_optimizer"),
+                direction_with=fast_direction,
             )
             run.log({**logs, "charts/learning_rate": learning_rate})
             run.end_iteration(agent.act)  # evaluate, save, stop on a signal

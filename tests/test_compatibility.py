@@ -16,7 +16,7 @@ from typing import Literal, get_args, get_origin, get_type_hints
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SHIPPED, load, play, resume, saved, scalars, spy, table, tiny
+from helpers import ROOT, SHIPPED, load, play, resume, saved, scalars, spy, table, tiny, train
 
 with tarfile.open(ROOT / "tests/fixtures/released_98fdcc2.tar.gz") as archive:
     SOURCES = {
@@ -121,3 +121,16 @@ def test_a_released_run_goes_on_as_the_algorithm_that_it_was(name):
     returns = [table(f"{folder}/episodes.tsv")["return"] for folder in ("now", "then")]
     np.testing.assert_allclose(*returns, atol=100 * rounding, rtol=0)
     assert scalars("then").keys() <= scalars("now").keys()
+
+
+def test_ppo_kwngs_update_takes_a_direction_with_the_released_seven_arguments(monkeypatch):
+    script, steps = load("ppo_kwng"), []
+    update = script.update
+
+    def own(theta, agent, batch, draws, clip, damping, args):
+        steps.append(script.descent_direction(theta, agent, batch, draws, clip, damping, args))
+        return steps[-1]
+
+    monkeypatch.setattr(script, "update", lambda *args, **kwargs: update(*args, own, **kwargs))
+    train("ppo_kwng", "run")
+    assert len(steps) == 12
