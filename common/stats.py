@@ -1,4 +1,4 @@
-"""Running statistics, on the host and in float64, for observations and rewards; and how well a critic fits."""
+"""Running statistics for observations and rewards, and how well a critic fits."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def explained_variance(values: torch.Tensor, returns: torch.Tensor) -> torch.Ten
 
 
 class RunningStats(torch.nn.Module):
-    """The mean and variance of everything seen so far. A module, so that it is saved with the agent that holds it."""
+    """The mean and variance of everything seen so far, on the host. A module, so that it is saved with its agent."""
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         super().__init__()
@@ -59,3 +59,44 @@ class RewardScaler(torch.nn.Module):
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         self._returns = state.numpy().copy()
+
+
+class RunningUnits(torch.nn.Module):
+    """Rows in units of their own running spread, on the device, where a replay buffer's batches are.
+
+    Centred, that is (x − mean)/std within ±10; otherwise x over its root mean square. Nothing is added to the spread,
+    which would be large in some units. If it is not `enabled`, it changes nothing and saves nothing.
+    """
+
+    count: torch.Tensor
+    mean: torch.Tensor
+    var: torch.Tensor
+    spread: torch.Tensor
+
+    def __init__(self, width: int, enabled: bool = True, centred: bool = True) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.centred = centred
+        self.register_buffer("count", torch.tensor(0), persistent=enabled)
+        self.register_buffer("mean", torch.zeros(width), persistent=enabled)
+        self.register_buffer("var", torch.zeros(width), persistent=enabled)
+        self.register_buffer("spread", torch.ones(width), persistent=enabled)
+
+    def update(self, rows: torch.Tensor) -> None:
+        if not self.enabled:
+            return
+        self.count += len(rows)
+        share = len(rows) / self.count
+        if self.centred:  # as in `RunningStats.merge`
+            var, mean = torch.var_mean(rows, dim=0, correction=0)
+            var += (1 - share) * (mean - self.mean).square()
+            self.mean.lerp_(mean, share)
+        else:
+            var = rows.square().mean(0)
+        self.var.lerp_(var, share)
+        self.spread.copy_(self.var.sqrt().masked_fill(self.var == 0, 1))
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        if self.enabled and self.centred:
+            return ((rows - self.mean) / self.spread).clamp(-10, 10)
+        return rows / self.spread

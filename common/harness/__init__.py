@@ -1,7 +1,7 @@
 """Everything that a script needs and that is not its algorithm, under one name. docs/api.md lists what is stable."""
 
 from common.harness.cluster import spread
-from common.harness.device import can_fuse, compiled, require_memory
+from common.harness.device import can_fuse, compiled, require_memory, to_host
 from common.harness.entry import load_agent, main, play_run
 from common.harness.env import PlainEnv, Sizes, derive_seed, make_env, require_finite
 from common.harness.errors import TrainingError, UsageError
@@ -27,6 +27,6 @@ __all__ = [
     "RunArgs", "VectorArgs", "check_batch", "note_idle", "resolve",
     "Envs", "Episode", "PlainEnv", "Sizes", "Step", "derive_seed", "make_env", "require_finite", "spread",
     "Run", "TrainingError", "UsageError", "announce_log", "read_experiences",
-    "can_fuse", "compiled", "require_memory",
+    "can_fuse", "compiled", "require_memory", "to_host",
     "load_agent", "main", "play_run",
 ]  # fmt: skip

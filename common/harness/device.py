@@ -5,7 +5,7 @@ import os
 import random
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -50,6 +50,17 @@ def _why_unusable(device: str) -> str | None:
 def can_fuse(device: torch.device) -> bool:
     """Whether Adam's single-kernel step exists on this device."""
     return device.type in ("cpu", "cuda", "mps")
+
+
+def to_host(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Tensors of one type as arrays, by a single copy: each copy waits for the device. Arrays stay as they are."""
+    arrays = dict(values)
+    tensors = {name: value for name, value in arrays.items() if isinstance(value, torch.Tensor)}
+    if tensors:
+        rest = torch.cat([tensor.flatten() for tensor in tensors.values()]).detach().cpu().numpy()
+        for name, tensor in tensors.items():
+            arrays[name], rest = rest[: tensor.numel()].reshape(tensor.shape), rest[tensor.numel() :]
+    return arrays
 
 
 def require_memory(size: int, device: torch.device, what: str, cure: str) -> None:

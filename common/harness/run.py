@@ -199,7 +199,8 @@ class Run:
         check_sizes(Sizes(**checkpoint["sizes"]), self._sizes, self._args)
         for name, kept in self._kept.items():
             if (state := checkpoint["state"].get(name)) is None:
-                say(f"The checkpoint has no `{name}`: it starts afresh.")
+                if isinstance(kept, torch.Tensor) or kept.state_dict():
+                    say(f"The checkpoint has no `{name}`: it starts afresh.")
             elif isinstance(kept, _WEIGHTS):
                 load_weights(kept, state)
             else:
