@@ -101,6 +101,7 @@ class Args(harness.RunArgs):
 # ---- The networks, a population at a time
 
 CONVOLUTIONS = [(8, 8, 4), (16, 4, 2)]  # the channels, kernel and stride of each layer of the CNN
+CLIP = 5  # the bound on a normalised observation
 Layer = tuple[Tensor, Tensor]  # weights, (genomes, inputs, outputs), and biases, (genomes, 1, outputs)
 
 
@@ -189,7 +190,7 @@ class Agent(nn.Module):
         if self.sizes.image:
             return torch.as_tensor(obs, device=self.genomes.device)
         if self.args.norm_obs:
-            obs = self.obs_stats.normalize(obs, clip=5)
+            obs = self.obs_stats.normalize(obs, CLIP)
         return torch.as_tensor(obs, dtype=torch.float32, device=self.genomes.device)
 
     def choose(self, outputs: np.ndarray, epsilon: float, generators: list[np.random.Generator]) -> np.ndarray:
@@ -399,8 +400,15 @@ def players(args: Args) -> AbstractContextManager[Callable[[Agent, list[Task], f
 
 # ---- Selection
 
-OLD_EPISODES = 20  # the most earlier episodes that count in a leader's fitness, since ε and the statistics move
+OLD_EPISODES = 20  # the most earlier episodes that count in a leader's fitness, since ε moves
 PRIOR_EPISODES = 2  # the episodes of an average child that each leader is charged with
+
+
+def void_failed_record(agent: Agent, replays: np.ndarray, average: float) -> None:
+    """If the champion's best new episode is nearer to the average child's than to its record, the record is dropped."""
+    record = agent.fitness[0]
+    if record > average and replays.max() < (record + average) / 2:
+        agent.plays[0] = 0
 
 
 def credit_leaders(agent: Agent, replays: np.ndarray, args: Args) -> None:
@@ -445,20 +453,40 @@ def replace_parents(agent: Agent, children: list[Task], child_fitness: np.ndarra
     agent.plays = np.concatenate([agent.plays, child_plays])[survivors]
 
 
+def rescale(agent: Agent, old_mean: np.ndarray, old_std: np.ndarray) -> None:
+    """W′ = W·σ′/σ and b′ = b + ((μ′ − μ)/σ)·W in the first layer, so that each genome acts as when it was scored.
+
+    An input that was mostly clipped, as in large units or after being constant, cannot be kept so. What the genomes
+    saw of it stayed within the clip, so its two factors do too; otherwise they would dwarf every mutation.
+    """
+    on_device = partial(torch.as_tensor, dtype=torch.float32, device=agent.genomes.device)
+    stretch = on_device((agent.obs_stats.std / old_std).clip(max=CLIP))
+    shift = on_device(((agent.obs_stats.mean - old_mean) / old_std).clip(-CLIP, CLIP))
+    (weights, biases), *later_layers = unpack(agent.genomes, agent.shapes)
+    biases = biases + (shift[:, None] * weights).sum(1, keepdim=True)
+    weights = stretch[:, None] * weights
+    layers = [(weights, biases), *later_layers]
+    agent.genomes = torch.cat([torch.cat(layer, dim=1).flatten(1) for layer in layers], dim=1)
+
+
 def merge_statistics(agent: Agent, outcomes: list[Outcome]) -> None:
+    old_mean, old_std = agent.obs_stats.mean, agent.obs_stats.std
     for outcome in outcomes:  # in the tasks' order, whoever played them
         if outcome.obs_moments:
             agent.obs_stats.merge(outcome.length, *outcome.obs_moments)
+    if agent.args.norm_obs and not agent.sizes.image:
+        rescale(agent, old_mean, old_std)
 
 
 def next_generation(agent: Agent, tasks: list[Task], outcomes: list[Outcome], args: Args) -> None:
     scores = np.array([outcome.fitness[args.fitness] for outcome in outcomes])
     child_scores, leader_scores = np.split(scores, [args.num_children * args.child_episodes])
     child_fitness = child_scores.reshape(args.num_children, -1).mean(1)
-    replays = leader_scores.reshape(args.num_leaders, -1).mean(1)
+    replays = leader_scores.reshape(args.num_leaders, -1)
     children = [tasks[child * args.child_episodes] for child in range(args.num_children)]  # any of its tasks breeds it
 
-    credit_leaders(agent, replays, args)
+    void_failed_record(agent, replays[0], child_fitness.mean())
+    credit_leaders(agent, replays.mean(1), args)
     replace_parents(agent, children, child_fitness, args)
     merge_statistics(agent, outcomes)
     agent.generation += 1

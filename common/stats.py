@@ -28,8 +28,12 @@ class RunningStats(torch.nn.Module):
         self.mean = self.mean + share * shift
         self.var = (1 - share) * self.var + share * var + share * (1 - share) * shift**2
 
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.var + 1e-8)
+
     def normalize(self, values: np.ndarray, clip: float = 10.0) -> np.ndarray:
-        return ((values - self.mean) / np.sqrt(self.var + 1e-8)).clip(-clip, clip).astype(np.float32)
+        return ((values - self.mean) / self.std).clip(-clip, clip).astype(np.float32)
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"count": self.count, "mean": torch.tensor(self.mean), "var": torch.tensor(self.var)}

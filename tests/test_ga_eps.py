@@ -144,6 +144,39 @@ def test_short_and_long_episodes_count_equally_and_the_statistics_see_every_step
     np.testing.assert_allclose([agent.obs_stats.mean, agent.obs_stats.var], [seen.mean(0), seen.var(0)])
 
 
+def merge(agent, seen):
+    ga.merge_statistics(agent, [ga.score(np.ones(len(seen)), list(seen), 0, agent.args)])
+
+
+@pytest.mark.parametrize("policy", ["linear", "mlp"])
+def test_a_merge_changes_no_genomes_action(policy):
+    """From the first merge on. The third input is constant, and the fourth is in tiny units."""
+    agent, generator = ga.Agent(Sizes((4,), 3, True), ga.Args(policy=policy)), np.random.default_rng(0)
+    obs = generator.uniform([-1, 0, 2, 0], [1, 1, 2, 1e-3], (10, 4))
+    before, genomes = ga.forward(ga.unpack(agent.genomes, agent.shapes), agent.observe(obs)), agent.genomes
+    for mean, std in [([0.5, -1, 2, 0], [0.7, 2, 0, 1e-3]), ([-2, 3, 2, 1e-3], [2, 0.1, 0, 3e-3])]:
+        merge(agent, generator.normal(mean, std, (50, 4)))
+        torch.testing.assert_close(ga.forward(ga.unpack(agent.genomes, agent.shapes), agent.observe(obs)), before)
+    assert (agent.genomes - genomes).abs().max() > 0.5
+
+
+def test_an_input_beyond_the_clip_does_not_blow_up_the_genomes():
+    agent = ga.Agent(Sizes((2,), 3, True), ga.Args())
+    merge(agent, np.random.default_rng(0).normal([3000, 0], [1000, 0], (50, 2)))
+    merge(agent, np.random.default_rng(0).normal([3000, 0], [1000, 1], (50, 2)))  # the constant starts to move
+    assert agent.genomes.abs().max() < 20
+
+
+@pytest.mark.parametrize(("replays", "keeps"), [([13.0, 11], False), ([13.0, 1500], True)])
+def test_a_champion_that_fails_its_replays_loses_its_place(replays, keeps):
+    args = ga.Args(num_parents=2, num_children=1, num_leaders=2, leader_episodes=2)
+    agent = ga.Agent(Sizes((2,), 2, True), args)
+    agent.fitness, agent.plays, champion = np.array([1534.0, 900]), np.array([23, 9]), agent.genomes[0]
+    outcomes = [ga.Outcome(score, 1, {"return": score}, 0, None) for score in (100.0, *replays, 900.0, 900.0)]
+    ga.next_generation(agent, ga.plan(0, 0, args), outcomes, args)
+    assert torch.equal(agent.genomes[0], champion) == keeps
+
+
 FULL = dict(num_parents=10, num_children=32, num_leaders=3, leader_episodes=3, eval_every=0, checkpoint_every=0)
 
 
