@@ -69,7 +69,7 @@ class RunningUnits(torch.nn.Module):
     """Rows in units of their own running spread, on the device, where a replay buffer's batches are.
 
     Centred, that is (x − mean)/std within ±10; otherwise x over its root mean square. Nothing is added to the spread,
-    which would be large in some units. If it is not `enabled`, it changes nothing and saves nothing.
+    which would be large in some units. Until its first update, and if it is not `enabled`, it changes nothing.
     """
 
     count: torch.Tensor
@@ -102,5 +102,6 @@ class RunningUnits(torch.nn.Module):
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         if self.enabled and self.centred:
-            return ((rows - self.mean) / self.spread).clamp(-10, 10)
+            normalised = (rows - self.mean) / self.spread
+            return normalised.clamp(-10, 10).where(self.count > 0, rows)
         return rows / self.spread

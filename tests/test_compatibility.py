@@ -107,8 +107,10 @@ def test_format_1_still_opens(name, monkeypatch):
 
 
 @each_script
-def test_a_released_run_goes_on_as_the_algorithm_that_it_was(name):
-    """Today's script and the released one go on from the same folder, twice, and agree."""
+def test_a_released_run_goes_on_as_the_algorithm_that_it_was(name, monkeypatch):
+    """Today's script and the released one go on from the same folder, twice, and agree, but for corrected faults."""
+    for correction in ("rescale", "void_failed_record"):
+        monkeypatch.setattr(load("ga_eps"), correction, lambda *_: None)
     script = released(name)
     for folder, module in (("then", script), ("now", load(name))):
         released_folder(name, folder)
@@ -134,3 +136,17 @@ def test_ppo_kwngs_update_takes_a_direction_with_the_released_seven_arguments(mo
     monkeypatch.setattr(script, "update", lambda *args, **kwargs: update(*args, own, **kwargs))
     train("ppo_kwng", "run")
     assert len(steps) == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [("ddpg_replay", dict(exploration="gaussian")), ("td3_uncertainty", dict(rnd_bonus=0.5))]
+)
+def test_a_released_run_in_another_mode_goes_on_with_its_columns_and_its_bonus(name, flags):
+    script = released(name)
+    known = {field.name for field in dataclasses.fields(script.Args)}
+    script.train(script.Args(**{k: v for k, v in tiny(name, run_dir="then", **flags).items() if k in known}))
+    shutil.copytree("then", "now")
+    script.train(script.Args(resume="then", total_timesteps=160))
+    resume(name, "now", total_timesteps=160)
+    torch.testing.assert_close(saved("now")["state"]["agent"], saved("then")["state"]["agent"], atol=0, rtol=0)
+    assert list(table("now/experiences_log.txt")) == list(table("then/experiences_log.txt"))

@@ -23,7 +23,7 @@ SYNC_FREE = {
     "ppo_kwng": ["update"],
     "ppo_kl": ["update"],
     "trpo": ["natural_step", "surrogate_and_kl", "update_critic"],
-    "td3_uncertainty": ["update", "explore", "measure"],
+    "td3_uncertainty": ["update", "decide"],
     "ddpg_replay": ["update", "explore"],
     "ga_eps": ["forward"],
 }
@@ -190,6 +190,18 @@ def test_a_step_costs_one_copy_in_and_one_out(name, monkeypatch):
     for steps in (8, 18):
         train(name, f"run{steps}", num_steps=steps, total_timesteps=2 * steps)
     assert (counts[1].inward - counts[0].inward, counts[1].outward - counts[0].outward) == (10, 10)
+
+
+@pytest.mark.parametrize("name", OFF_POLICY)
+def test_an_off_policy_step_costs_one_copy_to_the_host(name):
+    quiet = dict(eval_every=0, checkpoint_every=0, log_every=999)
+    quiet["track_every" if name == "td3_uncertainty" else "progress_every"] = 0
+    counts = []
+    for steps in (40, 60):
+        with Copies() as copies:
+            train(name, f"run{steps}", total_timesteps=steps, updates_per_step=1e-3, **quiet)
+        counts.append(copies)
+    assert counts[1].outward - counts[0].outward == 10
 
 
 def test_without_a_compiler_it_says_so_and_runs_eagerly(capsys):

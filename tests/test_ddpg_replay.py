@@ -143,3 +143,21 @@ def test_the_actor_explores_with_the_heads_that_it_stores():
 def test_the_variance_change_is_newer_minus_older():
     outputs = torch.tensor([0.0, 2, 0, 6]).view(4, 1, 1)
     assert ddpg.learning_progress(outputs)["VarChange"] == 9 - 1
+
+
+def test_plain_ddpg_keeps_no_heads_that_it_does_not_use():
+    state = saved(train(NAME, "run", {"act": 100}, exploration="gaussian"))["state"]
+    assert (
+        state["buffer"]["rows"].shape[1] == 3 + 100 + 1 + 3 + 1 and len(state["agent"]["actor.network.4.bias"]) == 100
+    )
+    assert len(table("run/experiences_log.txt")) == 108 + 5
+    train(NAME, "again", {"act": 100}, exploration="gaussian", prefill="run/experiences_log.txt")
+
+
+def test_the_exploration_lasts_and_keeps_its_covariance():
+    agent = ddpg.Agent(Sizes((3,), 2, low=(-1, -1), high=(1, 1)), ddpg.Args(hidden_size=8))
+    agent.actor.network[4].bias.data[4] = 1  # β
+    noise, obs = ddpg.LastingNoise((50_000, 2), ddpg.Args(noise_correlation=0.7)), torch.randn(1, 3).expand(50_000, -1)
+    _, (earlier, _), (later, heads) = (ddpg.explore(agent, obs, False, noise()) for _ in range(3))
+    expected = np.kron([[1, 0.7], [0.7, 1]], covariance(heads[:1, 2:4], heads[:1, 4:])[0])
+    np.testing.assert_allclose(torch.cat([earlier, later], 1).atanh().T.cov(), expected, atol=3e-4, rtol=0.03)

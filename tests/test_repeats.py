@@ -15,6 +15,7 @@ REPEATS = [
     (["ppo_kwng", "trpo"], "mlp Agent.normalize"),
     (["ppo_kwng", "trpo", "ddpg_replay"], "unflatten"),
     (OFF_POLICY, "mlp Bounds ReplayBuffer descend soft_update updates_due log_experience Agent.observe"),
+    (OFF_POLICY, "store normalize critic_gradient LastingNoise to_uniform Args.worth_compiling"),
 ]
 
 

@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
+import torch
 
-from common.stats import RewardScaler, RunningStats
+from common.stats import RewardScaler, RunningStats, RunningUnits
 
 
 def test_uneven_batches_against_numpy():
@@ -16,3 +18,15 @@ def test_the_running_return_spans_rollouts_and_stops_at_an_episodes_end():
     scaler(np.ones((2, 1)), np.array([[False], [False]]))
     scaled = scaler(np.ones((2, 1)), np.array([[True], [False]]))
     np.testing.assert_allclose(scaled, 1 / np.std([1, 1.5, 1.75, 1]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+def test_running_units_are_numpys_on_all_the_data_in_any_unit(unit):
+    rows = unit * (torch.randn(200, 3) * torch.tensor([1, 4, 0]) + torch.tensor([2, -1, 3]))
+    centred, scaled = RunningUnits(3), RunningUnits(3, centred=False)
+    for block in rows.split([1, 1, 50, 148]):
+        centred.update(block), scaled.update(block)
+    data = rows.double().numpy()
+    np.testing.assert_allclose(centred(rows)[:, :2], ((data - data.mean(0))[:, :2] / data.std(0)[:2]), atol=1e-5)
+    np.testing.assert_allclose(scaled(rows), data / np.sqrt((data**2).mean(0)), atol=1e-5)
+    assert not centred(rows)[:, 2].any() and centred(1e3 * rows)[:, 0].max() == 10 < scaled(1e3 * rows).max()

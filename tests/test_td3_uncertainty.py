@@ -45,7 +45,7 @@ def test_the_explorations_covariance(count):
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
-def test_the_logged_uncertainty_is_the_diagonal_of_s(rate):
+def test_the_measured_uncertainty_is_the_diagonal_of_s(rate):
     args, agent, posterior = networks(dropout_rate=rate)
     obs = torch.randn(1, 3)
     measures = td3.measure(agent, posterior, obs, *td3.explore(agent, posterior, obs, args))
@@ -77,7 +77,7 @@ def test_the_target_worked_out():
 
 
 def test_the_bonus_raises_the_target_by_its_weight(monkeypatch):
-    args, agent, _ = networks(rnd_bonus=0.7, reward_scale=2)
+    args, agent, _ = networks(rnd_bonus=0.7, rnd_units="batch", reward_scale=2)
     calls = spy(monkeypatch, td3, "td_target")
     batch = td3.Batch(torch.randn(9, 3), torch.randn(9, 2), torch.ones(9, 1), torch.randn(9, 3), torch.zeros(9, 1))
     td3.critic_loss(agent, copy.deepcopy(agent).requires_grad_(False), batch, torch.randn(9, 2), args)
@@ -113,7 +113,7 @@ def test_the_logs_have_their_columns():
     log = table(train(NAME, "run", tracked_observations=2, steps_per_epoch=40) / "experiences_log.txt")
     assert " ".join(log) == (
         "Epoch Step o_0 o_1 o_2 a_0 a_1 r o2_0 o2_1 o2_2 unc_0 unc_1 q1_pred q2_pred q1_post_0 q2_post_0 q1_post_1 "
-        "q2_post_1 q1_post_2 q2_post_2 rnd_e_act rnd_e_cri d Time truncated env"
+        "q2_post_1 q1_post_2 q2_post_2 rnd_e_act rnd_e_cri d Time truncated env cov_0_1"
     )
     assert log["Step"].tolist() == list(range(96)) and (log["Epoch"] == log["Step"] // 40).all()
     assert (
@@ -123,7 +123,7 @@ def test_the_logs_have_their_columns():
     assert table("run/dropout_sample_observation.txt")["Observation"].tolist() == [0, 1]
     tracked = table("run/dropout_uncertainty.txt")
     each = "Obs{0}_unc_0 Obs{0}_unc_1 Obs{0}_rnd_t_0 Obs{0}_rnd_p_0 Obs{0}_rnd_t_1 Obs{0}_rnd_p_1 Obs{0}_rnd_error"
-    assert " ".join(tracked) == f"Epoch Step {each.format(0)} {each.format(1)}"
+    assert " ".join(tracked) == f"Epoch Step {each.format(0)} {each.format(1)} Obs0_cov_0_1 Obs1_cov_0_1"
     misses = [tracked[f"Obs1_rnd_t_{i}"] - tracked[f"Obs1_rnd_p_{i}"] for i in range(2)]
     np.testing.assert_allclose(tracked["Obs1_rnd_error"], np.hypot(*misses), rtol=1e-4)
 
@@ -155,3 +155,63 @@ def test_covariance_exploration_is_centred_on_the_live_actor_and_not_on_the_snap
     np.testing.assert_allclose(
         np.cov(actions.T), 0.3 * np.cov(samples[:, 0].T) + 4e-4 * np.eye(2), atol=5e-5, rtol=0.03
     )
+
+
+def test_the_logs_have_the_whole_covariance_and_values_in_the_rewards_units(monkeypatch):
+    explored, measure, values = spy(monkeypatch, td3, "explore"), td3.measure, []
+
+    def watched(agent, posterior, obs, actions, samples):
+        values.append(agent.critics[1](torch.cat([obs, actions], 1))[:, 0].detach())
+        return measure(agent, posterior, obs, actions, samples)
+
+    monkeypatch.setattr(td3, "measure", watched)
+    folder = train(NAME, "run", {"act": 3, "reward": -40}, dropout_rate=0.3, snapshot_every=999, mask_refresh=999)
+    log, tracked, state = table("run/experiences_log.txt"), table("run/dropout_uncertainty.txt"), saved(folder)["state"]
+    np.testing.assert_allclose(log["q2_pred"][16:], 40 * torch.cat(values), rtol=1e-5)
+
+    def assert_is_the_covariance(columns, row, prefix, samples):
+        for (i, j), expected in np.ndenumerate(np.cov(samples.T)):
+            name = f"unc_{i}" if i == j else f"cov_{min(i, j)}_{max(i, j)}"
+            assert columns[prefix + name][row] == pytest.approx(expected, rel=1e-3, abs=1e-9) and expected != 0
+
+    assert_is_the_covariance(log, -1, "", explored[-1][1][1][:, 1])
+    agent, posterior = explored[-1][0][:2]
+    assert_is_the_covariance(tracked, -1, "Obs4_", posterior(actor=agent.observe(state["tracked"]))["actor"][:, 4])
+
+
+@pytest.mark.parametrize("exploration", ["covariance", "gaussian"])
+def test_the_exploration_lasts_and_keeps_its_covariance(exploration):
+    flags = dict(covariance_scale=0.3, noise_floor=0.02, dropout_rate=0.1, exploration_noise=0.05)
+    args, agent, posterior = networks(exploration=exploration, noise_correlation=0.7, num_envs=40_000, **flags)
+    explorer, obs = td3.Explorer(2, args), torch.randn(1, 3).expand(40_000, -1)
+    _, earlier, later = (explorer(agent, posterior, obs, warm_up=False).actions for _ in range(3))
+    expected = 0.3 * np.cov(posterior(actor=obs[:1])["actor"][:, 0].T) + 4e-4 * np.eye(2)
+    expected = 0.0025 * np.eye(2) if exploration == "gaussian" else expected
+    both = np.cov(torch.cat([earlier, later], 1).T)
+    np.testing.assert_allclose(both, np.kron([[1, 0.7], [0.7, 1]], expected), atol=5e-5, rtol=0.03)
+
+
+def test_the_bonus_fades_as_the_states_grow_familiar(monkeypatch):
+    means = {}
+    for units in ("running", "batch"):
+        with monkeypatch.context() as patch:
+            bonuses = spy(patch, td3, "rnd_bonus")
+            flags = dict(total_timesteps=600, learning_rate=1e-2, rnd_bonus=0.1, eval_every=0, checkpoint_every=0)
+            train(NAME, units, env_id="toy_envs:Aim-v0", rnd_units=units, updates_per_step=0.5, **flags)
+        means[units] = [torch.cat([bonus for _, bonus in part]).mean() for part in (bonuses[:5], bonuses[-20:])]
+    assert means["batch"] == pytest.approx([1, 1], abs=1e-3)
+    assert means["running"][0] > 0.6 and means["running"][1] < 0.4
+
+
+def test_with_dropout_in_training_the_spread_is_lower_on_visited_states_than_on_far_ones():
+    flags = dict(total_timesteps=800, learning_starts=200, hidden_size=64, batch_size=64, buffer_size=999, gamma=0.5)
+    flags |= dict(updates_per_step=1, learning_rate=5e-3, eval_every=0, checkpoint_every=0, dropout_rate=0.05)
+    spreads = {}
+    for dropout in (True, False):
+        agent = td3.load_agent(train(NAME, str(dropout), env_id="toy_envs:Aim-v0", train_dropout=dropout, **flags))
+        posterior = td3.Posterior(agent, td3.Args(posterior_samples=500, dropout_rate=0.05))
+        posterior.redraw_masks()
+        obs = agent.observe(np.float32([[-1], [1], [-6], [6]]))
+        spreads[dropout] = posterior(q1=torch.cat([obs, agent.actor(obs)], 1))["q1"].std(0).view(2, 2).mean(1)
+    visited, far = spreads[True]
+    assert visited < 0.5 * far and visited < spreads[False][0]

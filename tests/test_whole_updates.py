@@ -216,19 +216,43 @@ def off_policy_problem(script, args):
     return agent, target, optimizers, script.Batch(**columns), unit
 
 
+def in_other_units(agent, batch):
+    """The raw batch of which `batch` is the normalised form, by statistics that are given to the agent."""
+    mean, std = torch.tensor([3.0, -70, 0.1]), torch.tensor([2.0, 30, 0.01])
+    agent.obs_units.update(torch.stack([mean - std, mean + std]))
+    agent.reward_units.update(torch.tensor([[1.0], [7]]))  # a root mean square of 5
+    return batch._replace(obs=mean + std * batch.obs, next_obs=mean + std * batch.next_obs, rewards=5 * batch.rewards)
+
+
+def thinned(network, dropout, inputs):
+    """Each row through a copy of the network whose weights are masked."""
+    outputs = []
+    for row, x in enumerate(inputs):
+        masks = dropout.masks[row % len(dropout.masks)].split(dropout.widths)
+        weights = {
+            f"{layer}.weight": network[layer].weight * mask for layer, mask in zip((0, 2, 4), masks, strict=True)
+        }
+        outputs.append(torch.func.functional_call(network, weights, x))
+    return torch.stack(outputs)
+
+
 def sgd(loss, module, rate):
     move(module, -rate * gradient_of(loss, module.parameters()))
 
 
-@pytest.mark.parametrize(("number", "bonus"), [(6, 0.0), (6, 0.4), (4, 0.0)])
-def test_td3(number, bonus, monkeypatch):
-    args = td3.Args(
-        policy_frequency=3, policy_noise=0.6, noise_clip=0.7, rnd_hidden_size=4, rnd_bonus=bonus, **OFF_POLICY
-    )
+@pytest.mark.parametrize(
+    ("number", "bonus", "units", "dropout"),
+    [(6, 0.0, "running", True), (6, 0.4, "running", False), (6, 0.4, "batch", False), (4, 0.0, "running", False)],
+)
+def test_td3(number, bonus, units, dropout, monkeypatch):
+    flags = dict(rnd_bonus=bonus, rnd_units=units, train_dropout=dropout, dropout_rate=0.2, posterior_samples=3)
+    args = td3.Args(policy_frequency=3, policy_noise=0.6, noise_clip=0.7, rnd_hidden_size=4, **OFF_POLICY | flags)
     agent, target, optimizers, batch, unit = off_policy_problem(td3, args)
     live, slow, start = copy.deepcopy(agent), copy.deepcopy(target), flat(agent)
     noises = spy(monkeypatch, torch, "randn_like")
-    td3.update(agent, target, optimizers, batch, number, args)
+    agent.rnd.error_units.update(torch.tensor([[0.1, 2], [0.7, 14]]))  # root mean squares of 0.5 and 10
+    td3.update(agent, target, optimizers, in_other_units(agent, batch), number, args)
+    assert all((each.masks == 0).any() == dropout for each in [agent.actor_dropout, *agent.critic_dropouts])
 
     pairs, rnd = torch.cat([batch.obs, unit], 1), live.rnd
     misses = (
@@ -236,16 +260,18 @@ def test_td3(number, bonus, monkeypatch):
         rnd.critic_predictor(pairs) - rnd.critic_target(pairs),
     )
     lengths = [miss.detach().square().sum(1, keepdim=True).sqrt() for miss in misses]
-    y = 1.7 * batch.rewards + bonus * sum(length / length.mean() for length in lengths) / 2
+    spreads = [0.5, 10] if units == "running" else [length.mean() for length in lengths]
+    y = 1.7 * batch.rewards + bonus * (lengths[0] / spreads[0] + lengths[1] / spreads[1]) / 2
     next_actions = (slow.actor(batch.next_obs) + (0.6 * noises[0][1]).clip(-0.7, 0.7)).clip(-1, 1)
     next_values = torch.cat([critic(torch.cat([batch.next_obs, next_actions], 1)) for critic in slow.critics], 1)
     y = torch.where(batch.terminated == 1, y, y + 0.8 * next_values.amin(1, keepdim=True))
-    for critic in live.critics:
-        sgd((critic(pairs) - y).square().mean(), critic, 0.02)
+    for critic, masks in zip(live.critics, agent.critic_dropouts, strict=True):
+        sgd((thinned(critic, masks, pairs) - y).square().mean(), critic, 0.02)
     for miss, predictor in zip(misses, [rnd.actor_predictor, rnd.critic_predictor], strict=True):
         sgd(miss.square().mean(), predictor, 0.02)
     if number == 6:
-        sgd(-live.critics[0](torch.cat([batch.obs, live.actor(batch.obs)], 1)).mean(), live.actor, 0.05)
+        actions = thinned(live.actor, agent.actor_dropout, batch.obs)
+        sgd(-live.critics[0](torch.cat([batch.obs, actions], 1)).mean(), live.actor, 0.05)
         for old, new in [(slow.actor, live.actor), (slow.critics, live.critics)]:
             vector_to_parameters(0.85 * flat(old) + 0.15 * flat(new), old.parameters())
     assert_same_weights(agent, live, start)
@@ -258,14 +284,14 @@ def test_ddpg(flags, monkeypatch):
     agent, target, optimizers, batch, unit = off_policy_problem(ddpg, args)
     live, slow, start = copy.deepcopy(agent), copy.deepcopy(target), flat(agent)
     noises = spy(monkeypatch, torch, "randn_like")
-    ddpg.update(agent, target, optimizers, batch, args)
+    ddpg.update(agent, target, optimizers, in_other_units(agent, batch), args)
 
     def value_and_entropy(networks, obs, noise):
         """For two dimensions β is the ordinary correlation, and Σ can be written out."""
+        if args.exploration == "gaussian":
+            return networks.critic(torch.cat([obs, networks.actor.network(obs).tanh()], 1)), torch.zeros(())
         mu, alpha, beta = networks.actor.network(obs).split([2, 2, 1], 1)
         alpha, beta = 4 * (alpha.tanh() - 1), 0.99 * beta.tanh()
-        if args.exploration == "gaussian":
-            return networks.critic(torch.cat([obs, mu.tanh()], 1)), torch.zeros(())
         across = beta * (alpha.sum(1, keepdim=True) / 2).exp()
         covariance = torch.cat([alpha[:, :1].exp(), across, across, alpha[:, 1:].exp()], 1).view(-1, 2, 2)
         action = (mu + (torch.linalg.cholesky(covariance) @ noise[..., None])[..., 0]).tanh()

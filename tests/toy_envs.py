@@ -125,6 +125,31 @@ class Aim(gym.Env):
         return self.observe(), reward, not self.sides, False, {}
 
 
+class Units(gym.Env):
+    """Match a target, in any units. In units of 1 the best return is 0, and doing nothing scores about −2."""
+
+    observation_space = Box(-np.inf, np.inf, (3,))
+    action_space = Box(-1, 1, (2,))
+
+    def __init__(self, obs_unit=1, reward_unit=1):
+        self.obs_unit, self.reward_unit = obs_unit, reward_unit
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return self.observe(), {}
+
+    def observe(self):
+        self.target = self.np_random.uniform(-0.8, 0.8, 3)
+        return np.float32(self.obs_unit * self.target)
+
+    def step(self, action):
+        self.count += 1
+        reward = -self.reward_unit * float(action[0] - self.target[0]) ** 2
+        return self.observe(), reward, False, self.count == 10, {}
+
+
+gym.register("Units-v0", Units)
 gym.register("Toy-v0", Toy)
 gym.register("space/Toy-v0", Toy)
 gym.register("Aim-v0", Aim)
