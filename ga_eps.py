@@ -96,6 +96,7 @@ class Args(harness.RunArgs):
     """a Gymnasium id, or module:Id for your own environment"""
 
     CHANGEABLE = (*harness.RunArgs.CHANGEABLE, "num_envs", "ray_address", "num_workers")  # on a resume
+    NETWORK = ("policy", "hidden_size", "num_parents", "norm_obs")  # --init-from keeps these
 
 
 # ---- The networks, a population at a time
@@ -166,6 +167,7 @@ class Agent(nn.Module):
         super().__init__()
         self.sizes = sizes
         self.args = args
+        self.kind = "MLP" if args.policy == "mlp" else "linear policy"  # for the run's first lines
         self.shapes = layer_shapes(sizes, args)
         self.obs_stats = RunningStats(() if sizes.image else sizes.obs_shape)
         genes = []
@@ -205,6 +207,7 @@ class Agent(nn.Module):
                 actions[row] += generator.normal(0, self.args.action_noise, count)
         return self.sizes.stretch(actions)
 
+    @harness.any_batch
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
         """The champion's actions for a batch of raw observations."""
         champion = unpack(self.genomes[:1].expand(len(obs), -1), self.shapes)
@@ -213,6 +216,14 @@ class Agent(nn.Module):
         if stochastic:
             generators = [np.random.default_rng(np.random.randint(2**31))] * len(obs)
         return self.choose(outputs, epsilon_at(0, self.sizes, self.args), generators)
+
+    def for_export(self, obs: Tensor) -> Tensor:
+        """`act` in tensors alone, before the actions are stretched to the bounds: what --export writes."""
+        if self.args.norm_obs and not self.sizes.image:
+            obs = self.obs_stats.normalize_tensor(obs, CLIP)
+        champion = unpack(self.genomes[:1].expand(obs.shape[0], -1), self.shapes)
+        outputs = forward(champion, obs)
+        return outputs.argmax(1) if self.sizes.discrete else outputs.tanh()
 
 
 # ---- Breeding
@@ -285,6 +296,10 @@ class Outcome(NamedTuple):
     fitness: dict[str, float]  # by each rule of --fitness
     novelty: float  # the policy's entropy, summed over the episode; it is only logged
     obs_moments: tuple[Any, Any] | None  # the mean and variance of what it saw
+
+
+class OutcomeWithInfo(Outcome):
+    info: dict[str, float]  # what is logged of the episode's last `info`
 
 
 def score(rewards: np.ndarray, seen: list[np.ndarray], novelty: float, args: Args) -> Outcome:
@@ -368,11 +383,13 @@ class Player:
                 living = [living[row] for row in rows]
                 layers = [(weights[rows], biases[rows]) for weights, biases in layers]
 
-        outcomes = []
+        outcomes: list[Outcome] = []
         for rollout in rollouts:
             rewards = np.array(rollout.rewards)
             harness.require_finite(where, reward=rewards)
-            outcomes.append(score(rewards, rollout.seen, rollout.novelty, self.args))
+            outcome = OutcomeWithInfo(*score(rewards, rollout.seen, rollout.novelty, self.args))
+            outcome.info = rollout.env.logged_info()
+            outcomes.append(outcome)
         return outcomes
 
     def step_together(
@@ -518,7 +535,7 @@ def log_episodes(run: harness.Run, outcomes: list[Outcome]) -> None:
     episodes = []
     for number, outcome in enumerate(outcomes):
         step += outcome.length
-        episodes.append(harness.Episode(step, number, outcome.total, outcome.length))
+        episodes.append(harness.Episode(step, number, outcome.total, outcome.length, getattr(outcome, "info", None)))
     run.advance(step - run.step, episodes)
 
 
@@ -543,6 +560,8 @@ def train(args: Args) -> Path:
     check(args, sizes)
     with harness.Run(args, ALGORITHM) as run, players(args) as play_tasks:
         agent = Agent(sizes, args).to(run.device)
+        if run.warm_start(agent):  # --init-from
+            agent.plays[:] = 0  # what the parents scored there says nothing here
         run.keep(sizes, agent=agent)
 
         while not run.finished:

@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -100,6 +100,9 @@ class Args(harness.VectorArgs):
     critic: bool = True
     """learn V(s); without it the advantage is the discounted return"""
 
+    # What --init-from takes from the run that it starts from
+    NETWORK: ClassVar[tuple[str, ...]] = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")
+    NETWORK += ("activation", "state_dependent_std", "critic")
     # What a run that was saved without this flag goes on with
     WHEN_UNSAVED = {"critic_learning_rate": 0.0}
 
@@ -286,12 +289,19 @@ class Agent(nn.Module):
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(self.encoder(obs)))
 
+    @harness.any_batch
     @torch.no_grad()
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
         """Actions for a batch of raw observations."""
         policy = self.actor(self.encoder(self.observe(obs)))
         actions = self.distribution.sample(policy) if stochastic else self.distribution.mode(policy)
         return self.sizes.stretch(actions.cpu().numpy())
+
+    def for_export(self, obs: Tensor) -> Tensor:
+        """`act` in tensors alone, before the actions are stretched to the bounds: what --export writes."""
+        inputs = self.obs_stats.normalize_tensor(obs, self.clip_obs) if self.norm_obs else obs
+        features = self.encoder.layers(inputs / 255) if isinstance(self.encoder, NatureCNN) else inputs
+        return self.distribution.mode(self.actor(features))
 
 
 # ---- Rollouts
@@ -460,6 +470,7 @@ def train(args: Args) -> Path:
         optimizer = make_optimizer(agent, run.device, args)
         beta = torch.tensor(args.kl_coef if args.kl_penalty else 0.0, device=run.device)
         scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
+        run.warm_start(agent, scaler)  # --init-from
         run.keep(envs.sizes, agent=agent, optimizer=optimizer, beta=beta, scaler=scaler, envs=envs)
         fast_backpropagate = harness.compiled(backpropagate, args.compile)
 

@@ -149,6 +149,8 @@ class Args(harness.VectorArgs):
     compile: bool = True
     """compile the gradient step with torch.compile"""
 
+    # What --init-from takes from the run that it starts from
+    NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs", "num_features", "feature_bandwidth")
     # What a run that was saved without these flags goes on with
     WHEN_UNSAVED = {"kwng_state": False, "kwng_every": "minibatch", "separate_critic": False}
 
@@ -215,12 +217,18 @@ class Agent(nn.Module):
         mean = self.actor(obs)
         return mean + self.log_std.exp() * torch.randn_like(mean)
 
+    @harness.any_batch
     @torch.no_grad()
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
         """Actions for a batch of raw observations."""
         inputs = self.observe(obs)
         actions = self.sample(inputs) if stochastic else self.actor(inputs)
         return self.sizes.stretch(actions.cpu().numpy())
+
+    def for_export(self, obs: Tensor) -> Tensor:
+        """`act` in tensors alone, before the actions are stretched to the bounds: what --export writes."""
+        inputs = self.obs_stats.normalize_tensor(obs, self.clip_obs) if self.norm_obs else obs
+        return self.actor(inputs)
 
 
 # ---- PPO
@@ -796,15 +804,17 @@ def train(args: Args) -> Path:
             raise harness.UsageError(f"{args.env_id} has discrete actions, not a Box: use ppo_kl.py or trpo.py")
         agent = Agent(envs.sizes, args).to(run.device)
         agent.requires_grad_(False)  # the gradients are taken through θ
+        scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
+        run.warm_start(agent, scaler)  # --init-from
         theta = parameters_to_vector(agent.parameters())
         optimizers = make_optimizers(theta, agent, args)
         damping = torch.tensor(args.kwng_damping, device=run.device)
-        scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
         run.keep(envs.sizes, agent=agent, theta=theta, damping=damping, scaler=scaler, envs=envs, **optimizers)
         fast_direction = harness.compiled(descent_direction, args.compile)
         fast_objective = harness.compiled(objective, args.compile)
 
         while not run.finished:
+            theta.copy_(parameters_to_vector(agent.parameters()))  # so that weights put into the agent take effect
             learning_rate, clip_coef = schedule(run.step, args)
             set_learning_rates(optimizers, learning_rate, args)
             batch = collect(agent, envs, scaler, args)

@@ -84,6 +84,8 @@ class Args(harness.VectorArgs):
     init_log_std: float = -0.5
     """log σ at the start"""
 
+    NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")  # --init-from keeps these
+
     def worth_compiling(self) -> bool:
         """Unless --compile or --no-compile is given, compile where the run has gradient steps enough to repay it."""
         rollouts = self.total_timesteps / (self.num_envs * self.num_steps)
@@ -225,12 +227,18 @@ class Agent(nn.Module):
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(obs))
 
+    @harness.any_batch
     @torch.no_grad()
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
         """Actions for a batch of raw observations."""
         policy = self.actor(self.observe(obs))
         actions = self.distribution.sample(policy) if stochastic else self.distribution.mode(policy)
         return self.sizes.stretch(actions.cpu().numpy())
+
+    def for_export(self, obs: Tensor) -> Tensor:
+        """`act` in tensors alone, before the actions are stretched to the bounds: what --export writes."""
+        inputs = self.obs_stats.normalize_tensor(obs, self.clip_obs) if self.norm_obs else obs
+        return self.distribution.mode(self.actor(inputs))
 
 
 # ---- Rollouts
@@ -452,6 +460,7 @@ def train(args: Args) -> Path:
         weights = agent.critic.parameters()  # the actor has no optimizer
         optimizer = torch.optim.Adam(weights, args.learning_rate, eps=1e-5, fused=harness.can_fuse(run.device))
         scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
+        run.warm_start(agent, scaler)  # --init-from
         run.keep(envs.sizes, agent=agent, optimizer=optimizer, scaler=scaler, envs=envs)
         fast_backpropagate = harness.compiled(backpropagate, args.compile)
 

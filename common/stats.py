@@ -35,6 +35,9 @@ class RunningStats(torch.nn.Module):
     def normalize(self, values: np.ndarray, clip: float = 10.0) -> np.ndarray:
         return ((values - self.mean) / self.std).clip(-clip, clip).astype(np.float32)
 
+    def normalize_tensor(self, values: torch.Tensor, clip: float = 10.0) -> torch.Tensor:
+        return ((values.double() - torch.tensor(self.mean)) / torch.tensor(self.std)).clip(-clip, clip).float()
+
     def get_extra_state(self) -> dict[str, Any]:
         return {"count": self.count, "mean": torch.tensor(self.mean), "var": torch.tensor(self.var)}
 

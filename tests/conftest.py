@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 import toy_envs
@@ -8,6 +10,8 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # `nohup` and `&` hand these two down as ignored
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     yield
     toy_envs.hooks.clear()
 

@@ -1,10 +1,11 @@
 """Everything that a script needs and that is not its algorithm, under one name. docs/api.md lists what is stable."""
 
+from common.harness._observations import any_batch
 from common.harness.cluster import spread
 from common.harness.device import can_fuse, compiled, require_memory, to_host
 from common.harness.entry import load_agent, main, play_run
 from common.harness.env import PlainEnv, Sizes, derive_seed, make_env, require_finite
-from common.harness.errors import TrainingError, UsageError
+from common.harness.errors import TrainingError, UsageError, say
 from common.harness.experience import announce_log, read_experiences
 from common.harness.flags import (
     Count,
@@ -25,8 +26,8 @@ from common.logger import Episode
 __all__ = [
     "Count", "Fraction", "NonNegative", "Positive", "Whole",
     "RunArgs", "VectorArgs", "check_batch", "note_idle", "resolve",
-    "Envs", "Episode", "PlainEnv", "Sizes", "Step", "derive_seed", "make_env", "require_finite", "spread",
-    "Run", "TrainingError", "UsageError", "announce_log", "read_experiences",
+    "Envs", "Episode", "PlainEnv", "Sizes", "Step", "any_batch", "derive_seed", "make_env", "require_finite", "spread",
+    "Run", "TrainingError", "UsageError", "announce_log", "read_experiences", "say",
     "can_fuse", "compiled", "require_memory", "to_host",
     "load_agent", "main", "play_run",
 ]  # fmt: skip

@@ -38,5 +38,6 @@ def _entry(name: str, hint: Any, default: Any, meaning: str) -> str:
         usage = f"--{spelled} {'|'.join(map(str, get_args(hint)))}"
     else:
         usage = f"--{spelled} {getattr((*get_args(hint), hint)[0], '__name__', 'value').upper()}"
-    text = " ".join(meaning.split()) + ("" if default is None else f" (default: {default})")
+        usage += " ..." * (get_origin(hint) is tuple)
+    text = " ".join(meaning.split()) + ("" if default in (None, ()) else f" (default: {default})")
     return f"  {usage}\n" + textwrap.fill(text, 100, initial_indent=" " * 8, subsequent_indent=" " * 8)

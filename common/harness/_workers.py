@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from common.harness._signals import STOPPING
 from common.harness.env import PlainEnv
 from common.harness.errors import TrainingError
 from common.harness.flags import RunArgs
@@ -140,7 +141,7 @@ def _has_message(pipe: Connection, spin: bool) -> bool:
 
 def _serve(make: Callable[[], Any], pipe: Connection, parents_end: Connection, parent: int, spin: bool) -> None:
     """The life of a worker. Every reply is (result, exception)."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, they must leave it for the last save
+    for number in STOPPING:  # sent to the whole group, they must leave it for the last save
         signal.signal(number, signal.SIG_IGN)
     parents_end.close()
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()

@@ -1,34 +1,69 @@
 """Checkpoint files: written atomically, verified on loading, and unable to run code."""
 
 import copy
+import errno
 import json
 import os
+import tempfile
+import time
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import torch
 
-from common.harness.errors import TrainingError, UsageError
+from common.harness.errors import TrainingError, UsageError, say
 
 FORMAT = 1
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` only once it is whole and on the disk."""
+def atomic(path: Path, instead: Path | None = None) -> Iterator[IO[bytes]]:
+    """A file that replaces `path` only once it is whole and on the disk; or `instead`, while `path` cannot be."""
     temporary = path.with_name(path.name + ".tmp")
     try:
         with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        for _ in range(10):
+            with suppress(PermissionError):  # Windows does not replace a file that another process is reading
+                temporary.replace(path)
+                return
+            time.sleep(0.2)
+        temporary.replace(instead or path)
+        if instead:
+            say(f"{path} is open in another process, so this save is {instead}.")
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _aside(path: Path) -> Path:
+    """A name that nothing reads or overwrites. TensorBoard would read any that has "tfevents" in it."""
+    return path.with_name(f"{path.name.replace('tfevents', 'cut')}.{time.time_ns() // 1000}.old")
+
+
+def _set_aside(path: Path) -> None:
+    if path.exists():
+        path.replace(_aside(path))
+
+
+def _require_new_file(path: Path, flag: str, *suffixes: str) -> None:
+    if path.suffix not in suffixes or os.path.exists(path) or not os.path.isdir(path.parent):
+        raise UsageError(f"{flag} needs a new {' or '.join(suffixes)} file in a folder that exists, not {path}")
+    _require_writable(path.parent, flag)
+
+
+def _require_writable(folder: Path, flag: str) -> None:
+    try:
+        folder.mkdir(exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"{flag} cannot write to {folder} ({error.strerror}): use a folder of your own") from None
 
 
 def portable(value: Any, name: str = "checkpoint") -> Any:
@@ -54,8 +89,9 @@ def portable(value: Any, name: str = "checkpoint") -> Any:
 
 def save_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
     content = portable({"format": FORMAT, **checkpoint})
+    numbered = path.with_stem(f"{path.stem}_{checkpoint.get('step')}")
     try:
-        with atomic(path) as file:
+        with atomic(path, instead=numbered) as file:
             torch.save(content, file)
     except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
         cause = error if isinstance(error, OSError) else error.__context__ or error
@@ -64,16 +100,21 @@ def save_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
     """The checkpoint in a run folder or file. Its tensors are mapped, so that a large buffer is not doubled."""
-    path = Path(path) if Path(path).is_file() else Path(path, "checkpoint.pt")
-    if not path.is_file():
-        raise UsageError(f"there is no checkpoint at {path}: give the folder of a run that has saved one")
+    path = Path(path) if _names_a_checkpoint(path) else Path(path, "checkpoint.pt")
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not look at the checksums
-                raise zipfile.BadZipFile
+        status = path.stat()
+        _verify(path, (status.st_ino, status.st_size, status.st_ctime_ns))
         checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         newer = checkpoint["format"] > FORMAT
+    except (FileNotFoundError, NotADirectoryError):
+        raise UsageError(f"there is no checkpoint at {path}: give the folder of a run that has saved one") from None
     except Exception as error:  # damage surfaces as almost any exception
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EIO):
+            raise UsageError(f"cannot read {path} ({error.strerror}): check its permissions and its disk") from None
+        if _out_of_memory(error):
+            raise UsageError(
+                f"{path} is too large for this process's memory: raise the limit, or use best.pt"
+            ) from None
         raise UsageError(
             f"{path} is damaged or is not a readable-rl checkpoint ({type(error).__name__}): "
             "restore it from a backup or a numbered copy (--keep-checkpoints)"
@@ -84,26 +125,49 @@ def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
     return checkpoint
 
 
+def _names_a_checkpoint(path: str | Path) -> bool:
+    """Whether this is a file, or a missing `.pt` one, and so not a run folder."""
+    return os.path.isfile(path) or (Path(path).suffix == ".pt" and not os.path.isdir(path))
+
+
+@lru_cache(maxsize=1)  # a run reads its flags and then its state, and a checkpoint may hold gigabytes
+def _verify(path: Path, _version: object) -> None:
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch.load does not look at the checksums
+            raise zipfile.BadZipFile
+
+
+def _out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, OSError | RuntimeError) and "allocate memory" in str(error)
+
+
 def load_weights(target: Any, state: Any) -> None:
     """Put a saved state into a module, an optimizer or a tensor."""
     load = target.detach().copy_ if isinstance(target, torch.Tensor) else target.load_state_dict
     try:
         load(copy.deepcopy(state))  # or an optimizer would hold on to the mapped file
-    except (RuntimeError, ValueError):
+    except (RuntimeError, ValueError) as error:
+        if _out_of_memory(error):
+            raise
         name = type(target).__name__
         raise UsageError(f"the saved {name} does not fit this script's: use the script in the run folder") from None
 
 
 def read_flags(folder: Path, algorithm: str, required: bool) -> dict[str, Any] | None:
     """A run's saved flags: from its checkpoint, or from args.json if it died before the first one."""
-    if required or (folder / "checkpoint.pt").exists():
-        return dict(load_checkpoint(folder, algorithm)["args"])
-    if not (path := folder / "args.json").exists():
-        return None
+    path = folder / "args.json"
     try:
+        if required or (folder.suffix == ".pt" and _names_a_checkpoint(folder)) or (folder / "checkpoint.pt").exists():
+            return dict(load_checkpoint(folder, algorithm)["args"])
+        if not path.exists():
+            return None
         record = json.loads(path.read_text(encoding="utf-8"))
         _check_algorithm(path, record["algorithm"], algorithm)
         return dict(record["args"])
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename} ({error.strerror}): check its permissions") from None
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{path} is damaged or not ours, and there is no checkpoint: use another folder") from None
 

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from common.harness._export import export
 from common.harness.checkpoint import load_checkpoint, load_weights
 from common.harness.device import pick_device
 from common.harness.env import Sizes
 from common.harness.errors import exit_status
-from common.harness.flags import RunArgs, parse, resolve, restore
+from common.harness.flags import RunArgs, note_idle, parse, resolve, restore
 from common.harness.play import play_episodes
 
 _Args = TypeVar("_Args", bound=RunArgs)
@@ -41,7 +42,12 @@ def load_agent(
 
 
 def play_run(load: Callable[[str, torch.device], Any], args: RunArgs, algorithm: str) -> list[float]:
-    """Play the agent that `load` finds in --play. It needs `sizes` and `act(obs, stochastic)`."""
+    """Play the agent that `load` finds in --play. It needs `sizes` and `act(obs, stochastic)`; or export it."""
     args = resolve(args, algorithm)
+    if args.export:
+        playing = ("episodes", "stochastic", "save_trajectories", "render", "capture_video", "env_*")
+        note_idle(args, "with --export, which plays nothing", *playing)
+        export(load(str(args.play), torch.device("cpu")), Path(args.export))
+        return []
     agent = load(str(args.play), pick_device(args))
     return play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)

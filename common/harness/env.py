@@ -1,26 +1,31 @@
 """Making one environment, in the one form that the scripts see."""
 
+import importlib
 import json
 import math
 import os
+import re
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from common.harness.errors import TrainingError, UsageError, import_extra, say
+from common.harness import _atari
+from common.harness._contract import breach, checked, checked_reset, declared_space, guard_time_limits
+from common.harness._observations import channels_first, image_shape
+from common.harness.errors import TrainingError, UsageError, _say_once, say
 from common.harness.flags import RunArgs
 
 STEP_CAP = 10_000  # the time limit of an environment that has none, so that every episode ends
-_ATARI_CAP = 27_000  # the usual 108,000 frames
-_SMALLEST_IMAGE = 36  # the side below which the Nature CNN has no output
+_MOST_COMBINATIONS = 4096  # of MultiDiscrete or MultiBinary actions: a policy has an output for each
 _STOCK_SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.", "ale_py.")
 
 
@@ -54,6 +59,11 @@ class Sizes:
         middle, radius = self._middle_and_radius
         return middle + radius * actions
 
+    def _in_words(self) -> str:
+        shape = "×".join(map(str, self.obs_shape))
+        actions = f"{self.act_dim} discrete actions" if self.discrete else f"actions from {self.low} to {self.high}"
+        return f"observations of size {shape} and {actions}"
+
     @cached_property
     def _middle_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = np.array(self.low), np.array(self.high)
@@ -63,24 +73,23 @@ class Sizes:
 class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
     """Observations are fresh flat float32 arrays (or channels-first images); actions are flat, or count from 0."""
 
-    def __init__(self, env: gym.Env[Any, Any], env_id: str, images: bool) -> None:
+    def __init__(self, env: gym.Env[Any, Any], env_id: str, images: bool, args: RunArgs | None = None) -> None:
         super().__init__(env)
-        seen, self._actions = env.observation_space, env.action_space
-        self._seen = seen
-        if not seen.is_np_flattenable:
-            raise UsageError(f"{env_id} has observations of no fixed size ({seen}): wrap it to give them one")
-        self.observation_space = Box(-np.inf, np.inf, (gym.spaces.flatdim(seen),), np.float32)
-        self._axes = None
-        if images and isinstance(seen, Box) and seen.dtype == np.uint8 and len(seen.shape) in (2, 3):
-            shape = (*seen.shape, 1)[:3]
-            axes = (2, 0, 1) if shape[2] < shape[0] else (0, 1, 2)  # the channels are the short axis
-            if min(shape[axes[1]], shape[axes[2]]) >= _SMALLEST_IMAGE:
-                self._axes, self.observation_space = axes, Box(0, 255, tuple(shape[i] for i in axes), np.uint8)
+        self._id = env_id
+        self._logged = args.log_info if args else ()
+        self._info: dict[str, Any] = {}  # of the last step
+        self._seen = declared_space(env, env_id, "observation_space")
+        self._actions: Any = declared_space(env, env_id, "action_space")
 
-        obs_shape = self.observation_space.shape
-        if isinstance(self._actions, Discrete):
-            self.action_space = Discrete(self._actions.n)
-            self.sizes = Sizes(obs_shape, int(self._actions.n), discrete=True)
+        pixels = images and isinstance(self._seen, Box) and self._seen.dtype == np.uint8
+        image = image_shape(self._seen.shape or (), stacks=not (args and args.raw_frames)) if pixels else None
+        obs_shape = image or (_flat_size(self._seen, env_id),)
+        self.observation_space = Box(0, 255, image, np.uint8) if image else Box(-np.inf, np.inf, obs_shape, np.float32)
+
+        self._choices = _choices(self._actions, env_id)
+        if self._choices:
+            self.sizes = Sizes(obs_shape, math.prod(self._choices), discrete=True)
+            self.action_space = Discrete(self.sizes.act_dim)
         elif isinstance(self._actions, Box) and np.issubdtype(self._actions.low.dtype, np.floating):
             low, high = self._actions.low.ravel(), self._actions.high.ravel()
             self.action_space = Box(-np.inf, np.inf, low.shape, np.float32)
@@ -89,22 +98,43 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
             raise UsageError(f"no script handles {env_id}'s actions, {self._actions}: wrap it as Discrete or float Box")
 
     def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        return self._observation(self.env.reset(**kwargs)[0]), {}
+        obs, info = checked_reset(self.env, self._id, **kwargs)
+        return self._observation(obs), info if isinstance(info, dict) else {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         return self._step_native(self.native_action(action))
 
     def _step_native(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, _ = self.env.step(action)
-        return self._observation(obs), np.asarray(reward, float).item(), bool(terminated), bool(truncated), {}
+        obs, reward, terminated, truncated, info = checked(self._id, "step", self.env.step(action))
+        if not isinstance(reward, float):
+            reward = self._one_number("reward", reward)
+        if not isinstance(terminated, bool | np.bool_):
+            terminated = self._one_number("`terminated`", 0 if terminated is None else terminated)
+        if not isinstance(truncated, bool | np.bool_):
+            truncated = self._one_number("`truncated`", 0 if truncated is None else truncated)
+        self._info = info if isinstance(info, dict) else {}
+        return self._observation(obs), float(reward), bool(terminated), bool(truncated), self._info
 
     def native_action(self, action: Any) -> Any:
         """An action, or a batch of them, as the environment takes it: shaped, inside the bounds, offset by `start`."""
-        space: Any = self._actions
-        if self.sizes.discrete:
+        space = self._actions
+        if isinstance(space, Discrete):
             return action + space.start
+        if self._choices:
+            parts = np.stack(np.unravel_index(action, self._choices), axis=-1)
+            return (parts.reshape(np.shape(action) + space.shape) + getattr(space, "start", 0)).astype(space.dtype)
         shaped = action.reshape(action.shape[:-1] + space.shape)
         return np.minimum(np.maximum(shaped, space.low), space.high).astype(space.dtype)
+
+    def logged_info(self, info: dict[str, Any] | None = None) -> dict[str, float]:
+        """`is_success` and the values that --log-info names, from `info` or else from the last step's."""
+        info = self._info if info is None else info
+        numbers = {key: _number(info.get(key)) for key in ("is_success", *self._logged)}
+        for key in self._logged:
+            if numbers[key] is None:
+                keys = ", ".join(map(str, info)) or "nothing"
+                _say_once(f"--log-info: an episode ended with no single number as `{key}`. Its info has {keys}.")
+        return {key: number for key, number in numbers.items() if number is not None}
 
     @property
     def _is_stock_simulator(self) -> bool:
@@ -113,27 +143,53 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         return isinstance(maker, str) and maker.startswith(_STOCK_SIMULATORS) and self.render_mode is None
 
     def _observation(self, obs: Any) -> np.ndarray:
-        if self._axes:
-            return np.atleast_3d(obs).transpose(self._axes).copy()
-        return np.array(obs if isinstance(self._seen, Box) else gym.spaces.flatten(self._seen, obs), np.float32).ravel()
+        seen = self._seen
+        try:
+            if self.sizes.image:
+                plain = channels_first(obs).copy()
+            else:
+                plain = np.array(obs if isinstance(seen, Box) else gym.spaces.flatten(seen, obs), np.float32).ravel()
+            # A Discrete one below its range would be flattened without complaint, as if counted from the end.
+            if plain.shape == self.sizes.obs_shape and not (isinstance(seen, Discrete) and obs < seen.start):
+                return plain
+        except (ValueError, TypeError, LookupError):
+            pass
+        raise breach(self._id, f"declared observations in {seen}", obs)
+
+    def _one_number(self, what: str, value: Any) -> float:
+        if (number := _number(value)) is None:
+            raise breach(self._id, f"must give one number as its {what}", value)
+        return number
 
 
-class _Serve(gym.Wrapper[Any, Any, Any, Any]):
-    """Press FIRE at the start of each life in the games that wait for it, or a greedy policy may never get a ball."""
+def _number(value: Any) -> float | None:
+    try:
+        return None if value is None else np.asarray(value, float).item()
+    except (ValueError, TypeError):
+        return None
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        self.env.reset(**kwargs)
-        obs, *_, info = self.env.step(1)
-        self._lives = info["lives"]
-        return obs, info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if info["lives"] < self._lives and not (terminated or truncated):
-            obs, more, terminated, truncated, info = self.env.step(1)
-            reward = float(reward) + float(more)
-        self._lives = info["lives"]
-        return obs, reward, terminated, truncated, info
+def _flat_size(space: gym.Space[Any], env_id: str) -> int:
+    with suppress(NotImplementedError):  # a space of somebody's own need not say
+        if space.is_np_flattenable:
+            return gym.spaces.flatdim(space)
+    raise UsageError(
+        f"{env_id} has observations of no fixed size ({' '.join(str(space).split())}): register a factory that wraps "
+        "it, as with gymnasium.wrappers.FilterObservation or MiniGrid's ImgObsWrapper (see docs/environments.md)"
+    )
+
+
+def _choices(space: gym.Space[Any], env_id: str) -> tuple[int, ...]:
+    """How many values each part of a discrete action has. Other actions have no such parts."""
+    if isinstance(space, Discrete):
+        return (int(space.n),)
+    if not isinstance(space, MultiDiscrete | MultiBinary):
+        return ()
+    choices = tuple(space.nvec.ravel().tolist()) if isinstance(space, MultiDiscrete) else (2,) * math.prod(space.shape)
+    if math.prod(choices) > _MOST_COMBINATIONS:
+        limit = f"more than {_MOST_COMBINATIONS:,} combinations"
+        raise UsageError(f"{env_id}'s actions, {space}, have {limit}: wrap it as a Discrete of the useful ones")
+    return choices
 
 
 def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None) -> PlainEnv:
@@ -141,34 +197,47 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
     if "max_episode_steps" in kwargs:
         raise UsageError("the time limit has a flag of its own: move it from --env-kwargs to --max-episode-steps")
-    atari = args.env_id.split(":")[-1].startswith("ALE/")
-    if atari:
-        ale_py = import_extra("ale_py", "atari")
-        import_extra("cv2", "atari")
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        kwargs = {"frameskip": 1} | kwargs  # the preprocessing skips the frames
-    if ":" in args.env_id and os.getcwd() not in sys.path:
+    env = _gym_make(args.env_id, args.max_episode_steps or None, kwargs)
+    try:
+        limit = args.max_episode_steps or (env.spec and env.spec.max_episode_steps)
+        if not args.raw_frames and _atari.shows_raw_frames(env):
+            env = gym.wrappers.TimeLimit(_atari.preprocess(env, kwargs.get("frameskip")), limit or _atari.TIME_LIMIT)
+        elif not limit:
+            env = gym.wrappers.TimeLimit(env, STEP_CAP)
+        guard_time_limits(env, args.env_id)
+        return PlainEnv(env, args.env_id, images, args)
+    except UsageError:
+        env.close()
+        raise
+
+
+def _gym_make(env_id: str, limit: int | None, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
+    _atari.register_games(env_id)
+    if ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        with warnings.catch_warnings(), _without_mujocos_notice(args.env_id):
+        with warnings.catch_warnings(), _without_mujocos_notice(env_id):
             warnings.filterwarnings("ignore", ".*is out of date")
-            env = gym.make(args.env_id, max_episode_steps=args.max_episode_steps or None, disable_env_checker=True,
-                           **kwargs)  # fmt: skip
-    except (gym.error.Error, ImportError, TypeError) as error:
-        if isinstance(error, TypeError) and "__init__()" not in str(error):
+            return gym.make(env_id, max_episode_steps=limit, disable_env_checker=True, **kwargs)
+    except Exception as error:
+        cause = error.__cause__ or error  # Gymnasium raises some anew
+        bad_keyword = any(f"keyword argument '{key}'" in str(cause) for key in kwargs)
+        if _from_users_code(cause) and not (bad_keyword or isinstance(error, gym.error.Error)):
             raise
-        cure = "--env-kwargs" if isinstance(error, TypeError) else "--env-id (MuJoCo tasks are -v4 or -v5)"
-        reason = str(error).strip().splitlines()[0].rstrip(".")
-        raise UsageError(f"cannot make {args.env_id}: {reason}. Check {cure}.") from None
-    limit = args.max_episode_steps or (env.spec and env.spec.max_episode_steps)
-    if atari:
-        env = env.env if isinstance(env, gym.wrappers.TimeLimit) else env  # count decisions, not frames
-        fires = env.get_wrapper_attr("get_action_meanings")()[1] == "FIRE"
-        env = gym.wrappers.AtariPreprocessing(env)
-        env = gym.wrappers.FrameStackObservation(_Serve(env) if fires else env, 4)
-    if atari or not limit:
-        env = gym.wrappers.TimeLimit(env, limit or (_ATARI_CAP if atari else STEP_CAP))
-    return PlainEnv(env, args.env_id, images)
+        if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound) and ":" not in env_id:
+            cure = f"--env-id; if a package registers it, write package:{env_id}"
+        elif isinstance(error, ImportError) and re.search(r"^[^:]*-v[23]$", env_id):
+            cure = "--env-id (MuJoCo tasks are -v4 or -v5)"
+        else:
+            cure = "--env-id and --env-kwargs" if kwargs or isinstance(error, TypeError) else "--env-id"
+        reason = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+        raise UsageError(f"cannot make {env_id}: {reason}. Check {cure}.") from None
+
+
+def _from_users_code(error: BaseException) -> bool:
+    libraries = ("<frozen", __file__, *(os.path.dirname(module.__file__ or "") + os.sep for module in (gym, importlib)))
+    frames = traceback.extract_tb(error.__traceback__)
+    return isinstance(error, SyntaxError) or any(not frame.filename.startswith(libraries) for frame in frames)
 
 
 @contextmanager

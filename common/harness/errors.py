@@ -1,10 +1,13 @@
 """The two ways in which a run fails on purpose, and their exit statuses."""
 
 import importlib
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import ModuleType
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -29,9 +32,17 @@ def exit_status() -> Iterator[None]:
         sys.exit(130)
 
 
-def say(line: str) -> None:
-    """Print to standard error without breaking the progress bar."""
-    tqdm.write(line, file=sys.stderr)
+def say(line: str, stream: TextIO | None = None) -> None:
+    """Print, by default to standard error, without breaking the progress bar. A reader that has gone harms nothing."""
+    stream = stream or sys.stderr
+    try:
+        tqdm.write(line, file=stream)
+        stream.flush()
+    except OSError:  # a closed pipe or a dropped terminal: all later output goes nowhere
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+_say_once = cache(say)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""Reading an experience log, also after pandas, a spreadsheet or Windows has saved it."""
+"""Reading an experience log, also after pandas, a spreadsheet or Windows has saved it; or saved trajectories."""
 
 import csv
 import gzip
@@ -7,10 +7,13 @@ import itertools
 import json
 import math
 import re
+import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -20,6 +23,7 @@ from common.harness.errors import UsageError, say
 _BLOCK = 4096  # rows in memory at a time
 _WORDS = {"true": "1", "false": "0", "": "nan", "na": "nan"}
 _SCALARS = ("r", "d")
+_ARRAYS = {"o": "observations", "a": "actions", "r": "rewards", "o2": "next_observations", "d": "terminated"}
 
 
 def announce_log(columns: int, steps: int) -> None:
@@ -37,13 +41,55 @@ def read_experiences(
         if source != env_id:
             raise UsageError(f"{path} is in a run on {source}, not {env_id}: use --env-id {source}, or another log")
     try:
+        if path.suffix == ".npz":
+            yield _trajectories(path, widths, sizes, optional)
+            return
         with path.open("rb") as raw:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             encoding = "utf-16" if stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
             with io.TextIOWrapper(stream, encoding, errors="replace") as text:
-                yield from _blocks(enumerate(text, 1), widths, sizes, optional)
-    except (OSError, EOFError, zlib.error, csv.Error, ValueError) as error:
+                yield from _blocks(_lines(text, 1_000_000 + 50 * sum(widths.values())), widths, sizes, optional)
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, csv.Error, ValueError) as error:
         raise UsageError(f"cannot prefill from {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _trajectories(path: Path, widths: dict[str, int], sizes: Sizes, optional: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """A file of --save-trajectories, as one block."""
+    columns = {}
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+        if missing := [_ARRAYS.get(k, k) for k in widths if k not in optional and _ARRAYS.get(k) not in arrays]:
+            raise ValueError(f"it has no array `{missing[0]}`")
+        count = arrays["rewards"].size
+        for key, width in widths.items():
+            name = _ARRAYS.get(key, key)
+            values = arrays[name] if key in _ARRAYS else np.full((count, width), np.nan)
+            images = values.ndim > 2 and key != "a"  # whose axes are in another order than a flattened picture's
+            if not count or values.shape[:1] != (count,) or values.size != count * width or images:
+                raise ValueError(f"`{name}` has shape {values.shape}, and this run needs ({count or 'steps'}, {width})")
+            columns[key] = values.reshape(count, width).astype(np.float32)
+            _require_valid(key, columns[key], sizes, optional, lambda row, _, name=name: f"row {row} of `{name}`")
+    say(f"Prefilled {count:,} transitions.")
+    return columns
+
+
+def _require_valid(
+    key: str, values: np.ndarray, sizes: Sizes, optional: tuple[str, ...], where: Callable[..., str]
+) -> None:
+    good, expected = np.isfinite(values) | (np.isnan(values) & (key in optional)), "a finite number"
+    if key == "d":
+        good, expected = (values == 0) | (values == 1), "0 or 1"
+    elif key == "a":
+        slack = 1e-3 * np.subtract(sizes.high, sizes.low) + 1e-6 * np.abs(sizes.high)  # for rounded copies
+        good, expected = (values >= sizes.low - slack) & (values <= sizes.high + slack), "inside the bounds"
+    for row, column in np.argwhere(~good)[:1]:
+        raise ValueError(f"{where(row, column)}: {values[row, column]} is not {expected}. Mend it, or use another log")
+
+
+def _lines(text: TextIO, limit: int) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: text.readline(limit), ""), 1):
+        if len(line) == limit:
+            raise ValueError(f"line {number} passes the limit of {limit:,} characters: is this a log?")
+        yield number, line
 
 
 def _blocks(
@@ -58,16 +104,8 @@ def _blocks(
             table = np.array([values for _, values in block], np.float32)
         columns = {key: np.full((len(block), width), np.nan, np.float32) for key, width in widths.items()}
         for key, group in wanted.items():
-            values = columns[key] = table[:, [names.index(name) for name in group]]
-            good, expected = np.isfinite(values) | (np.isnan(values) & (key in optional)), "a finite number"
-            if key == "d":
-                good, expected = (values == 0) | (values == 1), "0 or 1"
-            elif key == "a":
-                slack = 1e-3 * np.subtract(sizes.high, sizes.low) + 1e-6 * np.abs(sizes.high)  # for rounded copies
-                good, expected = (values >= sizes.low - slack) & (values <= sizes.high + slack), "inside the bounds"
-            for row, column in np.argwhere(~good)[:1]:
-                where = f"line {block[row][0]}, column {group[column]}"
-                raise ValueError(f"{where}: {values[row, column]} is not {expected}. Mend it, or use another log")
+            columns[key] = table[:, [names.index(name) for name in group]]
+            _require_valid(key, columns[key], sizes, optional, partial(_cell, block, group))
         count += len(block)
         yield columns
     if not count:
@@ -75,15 +113,18 @@ def _blocks(
     say(f"Prefilled {count:,} transitions.")
 
 
+def _cell(block: list[tuple[int, list[float]]], names: list[str], row: int, column: int) -> str:
+    return f"line {block[row][0]}, column {names[column]}"
+
+
 def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
     for _, line in itertools.islice(lines, 50):  # titles and blank lines may come first
-        for delimiter in "\t,;|":
-            header = [
-                cell.strip(" \"'").lower() for cell in next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
-            ]
+        text = line.rstrip("\n").removeprefix("# ")  # as np.savetxt begins its header
+        for delimiter in "\t,;| ":
+            header = [cell.strip(" \"'").lower() for cell in next(csv.reader([text], delimiter=delimiter), [])]
             if len({"o_0", "a_0", "r", "o2_0", "d"} & set(header)) >= 3:
                 return delimiter, header
-    raise ValueError("it has no header with o_0, a_0, r, o2_0 and d between tabs, commas or semicolons")
+    raise ValueError("it has no header with o_0, a_0, r, o2_0 and d between tabs, commas, semicolons or spaces")
 
 
 def _find_columns(header: list[str], widths: dict[str, int], optional: tuple[str, ...]) -> dict[str, list[str]]:

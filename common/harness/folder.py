@@ -6,6 +6,7 @@ import inspect
 import json
 import platform
 import re
+import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -14,8 +15,8 @@ from pathlib import Path
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
-from common.harness.checkpoint import atomic, portable
-from common.harness.errors import UsageError
+from common.harness.checkpoint import _set_aside, atomic, portable
+from common.harness.errors import UsageError, say
 from common.harness.flags import RunArgs
 
 
@@ -27,6 +28,8 @@ def script_of(args: RunArgs) -> Path | None:
 
 
 def choose_folder(args: RunArgs, algorithm: str) -> Path:
+    if file := _resumed_file(args):
+        return file.parent
     if given := args.resume or args.run_dir:
         return Path(given)
     experiment = args.exp_name or (script_of(args) or Path(algorithm)).stem
@@ -34,15 +37,42 @@ def choose_folder(args: RunArgs, algorithm: str) -> Path:
     return Path("runs", f"{name}__{time.time_ns() // 1000}")  # microseconds: runs that start together stay apart
 
 
-def check_unused(folder: Path, resuming: bool) -> None:
+def _resumed_file(args: RunArgs) -> Path | None:
+    """The checkpoint that --resume names, if it does not name a folder."""
+    path = Path(args.resume or "")
+    return path if path.suffix == ".pt" and path.is_file() else None
+
+
+def _numbered_copies(folder: Path) -> dict[int, Path]:
+    matches = {path: re.fullmatch(r"checkpoint_(\d+)", path.stem) for path in folder.glob("checkpoint_*.pt")}
+    return {int(match[1]): path for path, match in matches.items() if match}
+
+
+def _rewind(folder: Path, source: Path, step: int) -> bool:
+    """If the run goes on from a checkpoint that is not its last, set the later ones aside, and say that it does."""
+    latest = folder / "checkpoint.pt"
+    later = [path for number, path in _numbered_copies(folder).items() if number > step]
+    if source == latest and not later:
+        return False
+    say(f"Going on from step {step:,}. Other checkpoints and later rows are set aside as *.old.")
+    videos = [path for path in folder.glob("videos/step-*.mp4") if int(path.name.split("-")[1]) > step]
+    for path in [*later, *videos, folder / "best.pt"]:
+        _set_aside(path)
+    if source != latest:
+        _set_aside(latest)
+        with source.open("rb") as original, atomic(latest) as file:
+            shutil.copyfileobj(original, file)
+    return True
+
+
+def check_unused(folder: Path, resuming: bool, from_file: bool = False) -> None:
     """A new run takes an empty folder, or one in which a run died before it wrote anything."""
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
     holds_run = bool(names & {"args.json", "checkpoint.pt"})
     if holds_run and not resuming:
         raise UsageError(f"{folder} already holds a run: go on with --resume {folder}, or choose another --run-dir")
-    if "checkpoint.pt" not in names and (copies := list(folder.glob("checkpoint_*.pt"))):
-        newest = max(copies, key=lambda path: (len(path.name), path.name))
-        raise UsageError(f"{folder} has no checkpoint.pt: to go on from {newest.name}, copy it to that name")
+    if "checkpoint.pt" not in names and not from_file and (copies := _numbered_copies(folder)):
+        raise UsageError(f"{folder} has no checkpoint.pt: go on with --resume {copies[max(copies)]}")
     if folder.is_file() or (not holds_run and names - {".lock", "args.json.tmp"}):
         raise UsageError(f"{folder} holds something other than a run: choose a new or empty folder")
 

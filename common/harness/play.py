@@ -15,53 +15,79 @@ import numpy as np
 import torch
 
 from common.harness._workers import Crew, shares, worthwhile_processes
-from common.harness.checkpoint import atomic
+from common.harness.checkpoint import _require_new_file, _require_writable, atomic
 from common.harness.device import get_random_state, seed_everything, set_random_state
 from common.harness.env import PlainEnv, Sizes, derive_seed, make_env, require_finite
-from common.harness.errors import UsageError, import_extra
+from common.harness.errors import UsageError, import_extra, say
 from common.harness.flags import RunArgs
 
 Policy = Callable[[np.ndarray], np.ndarray]  # a batch of raw observations -> a batch of actions
-_Outcome = tuple[np.ndarray, float, bool, bool]  # next observation, reward, terminated, truncated
+_Info = dict[str, float]
+_Outcome = tuple[np.ndarray, float, bool, bool, _Info]  # next observation, reward, terminated, truncated, logged info
 _SIDE_BY_SIDE = 16  # the most episodes that are played at once
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated", "episode")
 
 
-def evaluate(policy: Policy, sizes: Sizes, args: RunArgs, folder: Path, step: int) -> list[float]:
-    """The raw returns of --episodes episodes, from the same starts every time, on environments of their own."""
+def evaluate(
+    policy: Policy, sizes: Sizes, args: RunArgs, folder: Path, step: int, infos: list[_Info] | None = None
+) -> list[float]:
+    """The raw returns of --episodes episodes, from the same starts every time, on environments of their own.
+
+    Each episode's logged info is added to `infos`.
+    """
     random_state = get_random_state(cpu := torch.device("cpu"))  # an environment may draw on the global generators
     try:
-        return [total for total, _ in _episodes(policy, sizes, args, folder / f"videos/step-{step}", None)]
+        episodes = list(_episodes(policy, sizes, args, folder / f"videos/step-{step}", None))
     finally:
         set_random_state(random_state, cpu)
+    if infos is not None:
+        infos += [info for _, _, info in episodes]
+    return [total for total, _, _ in episodes]
+
+
+def _success_rate(infos: list[_Info]) -> float | None:
+    """An episode that does not report `is_success` has failed, unless none does."""
+    if any("is_success" in info for info in infos):
+        return float(np.mean([bool(info.get("is_success")) for info in infos]))
+    return None
 
 
 def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
     """--play: print each episode and a summary, and save what the flags ask for."""
     source, target = Path(args.play or "."), Path(args.save_trajectories or "")
-    if args.save_trajectories and (target.suffix != ".npz" or target.exists() or not target.parent.is_dir()):
-        raise UsageError(f"--save-trajectories needs a new .npz file in a folder that exists, not {target}")
+    if args.save_trajectories:
+        _require_new_file(target, "--save-trajectories", ".npz")
     check_rendering(args)
     seed_everything(args.seed)
     torch.set_num_threads(args.threads)
     videos = (source.parent if source.is_file() else source) / "videos/play"
+    if args.capture_video:
+        _require_writable(videos.parent, "--capture-video")
     returns: list[float] = []
+    infos: list[_Info] = []
     steps: list[tuple[Any, ...]] = []
-    for total, length in _episodes(policy, sizes, args, videos, steps if args.save_trajectories else None):
-        print(f"episode={len(returns)} return={total:.2f} length={length}", flush=True)
+    for total, length, info in _episodes(policy, sizes, args, videos, steps if args.save_trajectories else None):
+        more = "".join(f" {key}={value:g}" for key, value in info.items())
+        say(f"episode={len(returns)} return={total:.2f} length={length}{more}", sys.stdout)
         returns.append(total)
+        infos.append(info)
     if args.save_trajectories:
         arrays: dict[str, Any] = dict(zip(_COLUMNS, map(np.array, zip(*steps, strict=True)), strict=True))
-        with atomic(target) as file:
-            np.savez_compressed(file, **arrays)
-    print(f"mean_return={np.mean(returns):.2f} std_return={np.std(returns):.2f} episodes={len(returns)}")
+        try:
+            with atomic(target) as file:
+                np.savez_compressed(file, **arrays)
+        except OSError as error:
+            raise UsageError(f"cannot write {target} ({error.strerror}): make room, or choose another path") from None
+    if (rate := _success_rate(infos)) is not None:
+        say(f"success_rate={rate:.2f}", sys.stdout)
+    say(f"mean_return={np.mean(returns):.2f} std_return={np.std(returns):.2f} episodes={len(returns)}", sys.stdout)
     return returns
 
 
 def _episodes(
     policy: Policy, sizes: Sizes, args: RunArgs, videos: Path, steps: list[tuple[Any, ...]] | None
-) -> Iterator[tuple[float, int]]:
-    """Each episode's return and length, in order. Its transitions are added to `steps`."""
+) -> Iterator[tuple[float, int, _Info]]:
+    """Each episode's return, length and logged info, in order. Its transitions are added to `steps`."""
     with make_env(args, sizes.image) as model:
         check_sizes(sizes, model.sizes, args)
     width = min(args.episodes, _SIDE_BY_SIDE) if model._is_stock_simulator else 1
@@ -73,9 +99,10 @@ def _episodes(
             wave = range(first, args.episodes)[:together]
             groups = [wave[part] for part in parts]
             totals, lengths = dict.fromkeys(wave, 0.0), dict.fromkeys(wave, 0)
+            infos: dict[int, _Info] = {}
             recorded: dict[int, list[tuple[Any, ...]]] = {episode: [] for episode in wave}
             for episode, obs, action, outcome in _play_wave(policy, crew, groups, width):
-                next_obs, reward, terminated, truncated = outcome
+                next_obs, reward, terminated, truncated, infos[episode] = outcome
                 totals[episode] += reward
                 lengths[episode] += 1
                 if steps is not None:
@@ -84,7 +111,7 @@ def _episodes(
             for episode in wave:
                 if steps is not None:
                     steps += recorded[episode]
-                yield totals[episode], lengths[episode]
+                yield totals[episode], lengths[episode], infos[episode]
 
 
 def _play_wave(
@@ -107,7 +134,7 @@ def _play_wave(
         orders = [{episode: actions[episode % width] for episode in group if episode in living} for group in groups]
         for share in crew.call("step", [(order,) for order in orders]):
             for episode, outcome in share.items():
-                next_obs, reward, terminated, truncated = outcome
+                next_obs, reward, terminated, truncated, _ = outcome
                 if not math.isfinite(reward):
                     require_finite(f"in played episode {episode}", reward=reward)
                 yield episode, living[episode], actions[episode % width], outcome
@@ -140,9 +167,14 @@ class _Stage:
     def step(self, actions: dict[int, Any]) -> dict[int, _Outcome]:
         if self._video is not None:
             self._video.append_data(self._envs[0].render())
-        outcomes = {episode: self._playing[episode].step(action)[:4] for episode, action in actions.items()}
-        if self._video is not None and any(terminated or truncated for *_, terminated, truncated in outcomes.values()):
-            self._video.close()
+        outcomes = {}
+        for episode, action in actions.items():
+            env = self._playing[episode]
+            obs, reward, terminated, truncated, _ = env.step(action)
+            over = terminated or truncated
+            outcomes[episode] = obs, reward, terminated, truncated, env.logged_info() if over else {}
+            if over and self._video is not None:
+                self._video.close()
         return outcomes
 
     def close(self) -> None:
@@ -163,7 +195,10 @@ def _set_up_camera(env: Any, args: RunArgs) -> None:
 
 def check_sizes(saved: Sizes, found: Sizes, args: RunArgs) -> None:
     if saved != found:
-        raise UsageError(f"the run was trained on {saved}, but {args.env_id} now has {found}: restore the environment")
+        raise UsageError(
+            f"the run was trained on {saved._in_words()}, but {args.env_id} has {found._in_words()}: "
+            "use an environment of the same sizes"
+        )
 
 
 def check_rendering(args: RunArgs) -> None:

@@ -1,13 +1,14 @@
 """One training run: its step count, progress, logs and checkpoints, and the signals that stop it."""
 
+import copy
 import dataclasses
 import errno
 import math
 import shlex
 import signal
 import sys
-import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self, SupportsFloat
@@ -16,17 +17,38 @@ import numpy as np
 import torch
 
 from common.harness._progress import Progress
-from common.harness.checkpoint import load_checkpoint, load_weights, portable, save_checkpoint
+from common.harness._signals import Signals
+from common.harness.checkpoint import (
+    _out_of_memory,
+    _set_aside,
+    load_checkpoint,
+    load_weights,
+    portable,
+    save_checkpoint,
+)
 from common.harness.device import get_random_state, pick_device, seed_everything, set_random_state
 from common.harness.env import Sizes
-from common.harness.errors import TrainingError, import_extra, say
-from common.harness.flags import RunArgs
-from common.harness.folder import check_unused, choose_folder, lock_folder, script_of, write_record
-from common.harness.play import Policy, check_rendering, check_sizes, evaluate
+from common.harness.errors import TrainingError, UsageError, import_extra, say
+from common.harness.flags import RunArgs, note_idle
+from common.harness.folder import (
+    _resumed_file,
+    _rewind,
+    check_unused,
+    choose_folder,
+    lock_folder,
+    script_of,
+    write_record,
+)
+from common.harness.play import Policy, _success_rate, check_rendering, check_sizes, evaluate
 from common.logger import Episode, Logger
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WEIGHTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+_POLICY = ("agent", "scaler")  # the kept objects that best.pt holds and a warm start takes
+
+
+class _Stopped(BaseException):
+    """A signal has come during an evaluation."""
 
 
 class Run:
@@ -35,25 +57,37 @@ class Run:
     def __init__(self, args: RunArgs, algorithm: str) -> None:
         self._args, self._algorithm, self._exit = args, algorithm, ExitStack()
         self.folder, self.step, self.resumed = choose_folder(args, algorithm), 0, False
-        self._stride = self._signal = 0  # the steps of the last iteration; the signal that asked us to stop
+        self._stride = 0  # the steps of the last iteration
+        self._signals = Signals()
+        self._failed = False
+        self._unevaluated = False  # whether an evaluation of this step is due and not done
+        self._best: dict[str, Any] | None = None  # the step, return and state of the best evaluation
+        self._successes: deque[float | None] = deque(maxlen=100)  # `is_success` of the last episodes
         self._started = self._flushed = time.monotonic()
         self._logged = 0  # the step of the last `log`
-        check_unused(self.folder, bool(args.resume))
+        self._source = _resumed_file(args) or self.folder / "checkpoint.pt"
+        check_unused(self.folder, bool(args.resume), from_file=self._source.name != "checkpoint.pt")
+        if not args.track:
+            note_idle(args, "without --track", "wandb_*")
         self._wandb = import_extra("wandb", "wandb") if args.track else None
-        check_rendering(args)
+        if args.episodes:
+            check_rendering(args)
+        else:
+            note_idle(args, "with --episodes 0", "eval_every", "render", "capture_video")
         self.device = pick_device(args)
 
     def __enter__(self) -> Self:
         self._locked = self.folder.exists()
         if self._locked:
             self._exit.callback(lock_folder(self.folder).release)
-        self.resumed = (self.folder / "checkpoint.pt").exists()
+        self.resumed = self._source.exists()
         self._exit.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(self._args.threads)
         seed_everything(self._args.seed)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._failed = isinstance(error, Exception)
         try:
             self._exit.close()
         except OSError as closing_error:
@@ -62,36 +96,71 @@ class Run:
                 raise
         if isinstance(error, OSError) and error.errno in _DISK_FULL:
             raise TrainingError(f"cannot write to {self.folder} ({error.strerror}): make room, then --resume") from None
+        if _out_of_memory(error):
+            cure = "lower the sizes of the networks, the batch or the buffer"
+            raise TrainingError(f"out of memory at step {self.step}: {cure}") from None
+
+    def warm_start(self, agent: Any, scaler: torch.nn.Module | None = None) -> bool:
+        """Load --init-from into a new agent and reward scaler, before any copy is made. Returns whether it did."""
+        if not self._args.init_from or self.resumed:
+            return False
+        checkpoint = load_checkpoint(self._args.init_from, self._algorithm)
+        check_sizes(Sizes(**checkpoint["sizes"]), agent.sizes, self._args)
+        state = checkpoint["state"]
+        weights = dict(agent.named_parameters())  # all of which must be there; statistics that are not start afresh
+        ours = {name: value for name, value in agent.state_dict().items() if name not in weights}
+        load_weights(agent, ours | {k: v for k, v in state["agent"].items() if k in ours or k in weights})
+        if scaler and "scaler" in state:  # its statistics, and not the other run's unfinished episodes
+            load_weights(scaler, state["scaler"] | {"_extra_state": scaler.get_extra_state()})
+        say(f"Starting from {self._args.init_from}, at its step {checkpoint['step']:,}.")
+        self._unevaluated = True
+        return True
 
     def keep(self, sizes: Sizes, **objects: Any) -> None:
         """Start the run. The objects (tensors, or anything with a `state_dict`) are saved, and restored on a resume."""
         self._sizes, self._kept = sizes, objects
+        if self._args.init_from and not (self.resumed or self._unevaluated):
+            raise UsageError("this script has no --init-from: call run.warm_start(agent) once the agent is built")
         if not self._locked:
             self._exit.callback(lock_folder(self.folder).release)
             check_unused(self.folder, resuming=False)  # another process may have taken it meanwhile
         logs = self._restore() if self.resumed else {}
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._exit.callback(signal.signal, number, signal.signal(number, self._on_signal))
+        self._exit.enter_context(self._signals.listening())
+        rewound = self.resumed and _rewind(self.folder, self._source, self.step)
         if not self.finished:
             write_record(self.folder, self._args, self._algorithm, self.device, self.step)
-        self._logger = Logger(self.folder, self.step, logs)
-        self._exit.callback(self._logger.close)
+        self._logger = Logger(self.folder, self.step, logs, keep_later=rewound)
+        self._exit.callback(lambda: self._logger.close(self._failed))
         self._logger.header("episodes.tsv", ["step", "env", "return", "length", "seconds"])
         self._logger.header("eval.tsv", ["step", "mean_return", "std_return", "episodes", "seconds"])
         if self._wandb:
+            where = dict(project=self._args.wandb_project_name, entity=self._args.wandb_entity, dir=self.folder)
             config = dataclasses.asdict(self._args)
-            self._logger.mirror = self._wandb.init(name=self.folder.name, dir=self.folder, config=config)
+            self._logger.mirror = self._wandb.init(name=self.folder.name, config=config, **where)
             self._logger.mirror.define_metric("*", step_metric="global_step")
-        say(f"Run folder: {self.folder}" + (f", resumed at step {self.step:,}" if self.resumed else ""))
-        if "envs" in objects:
-            say(f"Learning on {self.device}, with {objects['envs']}.")
+        self._introduce()
         if self.finished:
             say("This run has spent its budget: raise --total-timesteps to go on.")
         elif self.resumed:
             self._save()  # the flags that were given anew, a larger budget above all, must outlive an early kill
+        self._save_best()  # after a kill it may be ahead of the checkpoint
+        if self._unevaluated and hasattr(objects.get("agent"), "act"):
+            self.evaluate(objects["agent"].act)
+            if self.finished or self._signals.number:
+                self.save_if_due()
         self._progress = Progress(self.step, self._args.total_timesteps)
         self._exit.callback(self._progress.close)
+
+    def _introduce(self) -> None:
+        sizes, kept = self._sizes, self._kept
+        say(f"Run folder: {self.folder}" + (f", resumed at step {self.step:,}" if self.resumed else ""))
+        say(f"Learning on {self.device}" + (f", with {kept['envs']}." if "envs" in kept else "."))
+        if sizes.image:
+            network = f"CNN on {'×'.join(map(str, sizes.obs_shape))}"
+        else:
+            network = f"{getattr(kept.get('agent'), 'kind', 'MLP')} on {sizes.obs_dim:,} inputs"
+        actions = f"{sizes.act_dim:,} {'discrete' if sizes.discrete else 'continuous'} action"
+        say(f"Network: {network}, for {actions}{'s' * (sizes.act_dim > 1)}.")
 
     @property
     def finished(self) -> bool:
@@ -107,15 +176,25 @@ class Run:
         self.step, self._stride = self.step + steps, steps
         if self.step > self._args.total_timesteps:
             say(f"The last iteration took {steps:,} steps, which passes the budget: the run ends at {self.step:,}.")
-        for step, env, total, length in episodes:
+        for episode in episodes:
+            step, env, total, length = episode
             self._progress.returns.append(total)
             row = {"step": step, "env": env, "return": total, "length": length, "seconds": self.seconds}
             self.write("episodes.tsv", row)
             self._logger.scalars(step, {"charts/episodic_return": total, "charts/episodic_length": length})
+            self._log_info(step, getattr(episode, "info", {}))
         self._progress.show(self.step)
         if (now := time.monotonic()) > self._flushed + 1:
             self._flushed = now
             self._logger.flush()
+
+    def _log_info(self, step: int, info: Mapping[str, float]) -> None:
+        values = {f"info/{key}": info[key] for key in self._args.log_info if key in info}
+        self._successes.append(info.get("is_success"))
+        if self._successes.count(None) < len(self._successes):
+            values["charts/success_rate"] = sum(map(bool, self._successes)) / len(self._successes)
+        if values:
+            self._logger.scalars(step, values)
 
     def every(self, steps: int) -> bool:
         """Whether the last iteration reached a multiple of `steps`. Never, for 0."""
@@ -146,21 +225,45 @@ class Run:
         return self.finished or self.every(self._args.eval_every)
 
     def evaluate(self, policy: Policy) -> None:
-        """Play --episodes episodes and log their returns."""
+        """Play --episodes episodes and log their returns. If a signal or a fault cuts it short, a resume repeats it."""
+
+        def unless_stopped(obs: np.ndarray) -> np.ndarray:
+            if self._signals.number:
+                raise _Stopped
+            return policy(obs)
+
+        self._unevaluated = bool(self._args.episodes)
+        if not self._unevaluated:
+            return
+        infos: list[dict[str, float]] = []
         try:
-            returns = evaluate(policy, self._sizes, self._args, self.folder, self.step)
-        except Exception:  # the training so far is sound: it must not be lost with the evaluation
+            returns = evaluate(unless_stopped, self._sizes, self._args, self.folder, self.step, infos)
+        except (_Stopped, KeyboardInterrupt):
+            self._signals.number = self._signals.number or signal.SIGINT
+            return  # to `save_if_due`
+        except Exception as error:  # the training so far is sound: it must not be lost with the evaluation
             self._save()
+            cure = f"If it cannot have a second copy, go on with --resume {self.folder} --episodes 0"
+            error.add_note(f"This was in an evaluation, on an environment of its own. The run is saved. {cure}")
             raise
+        self._unevaluated = False
         mean, std = float(np.mean(returns)), float(np.std(returns))
         row = dict(step=self.step, mean_return=mean, std_return=std, episodes=len(returns), seconds=self.seconds)
         self.write("eval.tsv", row)
         self._logger.scalars(self.step, {"eval/episodic_return": mean})
-        say(f"step {self.step:,}: evaluation return {mean:,.1f} ± {std:,.1f}")
+        line = f"step {self.step:,}: evaluation return {mean:,.1f} ± {std:,.1f}"
+        if (rate := _success_rate(infos)) is not None:
+            self._logger.scalars(self.step, {"eval/success_rate": rate})
+            line += f", success rate {rate:.0%}"
+        say(line)
+        if "agent" in self._kept and (not self._best or mean >= self._best["mean_return"]):
+            state = copy.deepcopy(self._state(name for name in _POLICY if name in self._kept))
+            self._best = {"step": self.step, "mean_return": mean, "state": state}
+            self._save_best()
 
     def save_if_due(self) -> None:
         """Call this last in an iteration. It is also where a signal stops the run."""
-        stop = self._signal
+        stop = self._signals.number
         if stop or self.finished or self.every(self._args.checkpoint_every):
             self._save()
         if stop:
@@ -168,34 +271,46 @@ class Run:
             say(f"Stopped and saved at step {self.step:,}. To go on: {shlex.join(command)}")
             sys.exit(128 + stop)
 
-    def _on_signal(self, number: int, _frame: object) -> None:
-        if self._signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._signal = number
-
-    def _save(self) -> None:
+    def _state(self, names: Iterable[str]) -> dict[str, Any]:
         state = {}
-        for name, kept in self._kept.items():
+        for name in names:
+            kept = self._kept[name]
             state[name] = portable(kept if isinstance(kept, torch.Tensor) else kept.state_dict(), name)
             if isinstance(kept, _WEIGHTS) and not _finite(state[name]):
                 raise TrainingError(f"non-finite {name} at step {self.step}: scale the rewards or lower the step size")
-        checkpoint = {
-            "algorithm": self._algorithm,
-            "args": dataclasses.asdict(self._args),
-            "sizes": dataclasses.asdict(self._sizes),
-            "step": self.step,
-            "stride": self._stride,
-            "seconds": self.seconds,
-            "logs": self._logger.sync(),
-            "random": get_random_state(self.device),
-            "state": state,
-        }
-        save_checkpoint(self.folder / "checkpoint.pt", checkpoint)
-        if self._args.keep_checkpoints:
-            save_checkpoint(self.folder / f"checkpoint_{self.step}.pt", checkpoint)
+        return state
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        about = {"args": dataclasses.asdict(self._args), "sizes": dataclasses.asdict(self._sizes)}
+        save_checkpoint(self.folder / name, {"algorithm": self._algorithm, **about, **content})
+
+    def _save(self) -> None:
+        with self._signals.patience():
+            checkpoint = {
+                "state": self._state(self._kept),
+                "step": self.step,
+                "stride": self._stride,
+                "seconds": self.seconds,
+                "logs": self._logger.sync(),
+                "random": get_random_state(self.device),
+                "unevaluated": self._unevaluated,
+                "successes": list(self._successes),
+                "best": self._best,
+            }
+            self._write("checkpoint.pt", checkpoint)
+            if self._args.keep_checkpoints:
+                self._write(f"checkpoint_{self.step}.pt", checkpoint)
+
+    def _save_best(self) -> None:
+        if self._best:
+            self._write("best.pt", self._best)
+        else:
+            _set_aside(self.folder / "best.pt")
 
     def _restore(self) -> dict[str, int]:
-        checkpoint = load_checkpoint(self.folder, self._algorithm)
+        checkpoint = load_checkpoint(self._source, self._algorithm)
+        if "logs" not in checkpoint:
+            raise UsageError(f"{self._source} holds only a policy: use --init-from, or --resume {self.folder}")
         check_sizes(Sizes(**checkpoint["sizes"]), self._sizes, self._args)
         for name, kept in self._kept.items():
             if (state := checkpoint["state"].get(name)) is None:
@@ -208,6 +323,9 @@ class Run:
         set_random_state(checkpoint["random"], self.device)
         self.step, self._stride = checkpoint["step"], checkpoint["stride"]
         self._started -= checkpoint["seconds"]
+        self._unevaluated = checkpoint.get("unevaluated", False)
+        self._successes.extend(checkpoint.get("successes", ()))
+        self._best = copy.deepcopy(checkpoint.get("best"))  # or it would hold on to the mapped file
         return dict(checkpoint["logs"])
 
 

@@ -13,6 +13,7 @@ from common.logger import Episode
 
 _REPLAY_LIMIT = 30_000  # the longest unfinished episode whose actions are kept for a resume
 _History = tuple[int, np.ndarray]  # an episode's number in its environment, and the actions taken in it so far
+_Ending = tuple[np.ndarray, dict[str, float]]  # the next episode's first observation, and the ended one's logged info
 
 
 class Step(NamedTuple):
@@ -27,8 +28,10 @@ class Envs:
 
     def __init__(self, args: VectorArgs, images: bool = False) -> None:
         self._args, self._step = args, 0
-        with make_env(args, images) as self._model:
-            self.sizes = self._model.sizes
+        self._model = make_env(args, images)
+        self.sizes = self._model.sizes
+        if not _only_one(args):
+            self._model.close()
         if args.vector in ("sync", "async"):
             note_idle(args, f"with --vector {args.vector}", "env_workers")
         self._envs: _Pool | _Gymnasium
@@ -60,21 +63,26 @@ class Envs:
         self._step += len(actions)
         where = f"at step {self._step}"
         require_finite(where, action=actions)
-        step, first_obs = self._envs.step(actions)
+        step, endings = self._envs.step(actions)
         require_finite(where, observation=step.next_obs, reward=step.reward)
         self.obs = step.next_obs
         self._returns += step.reward
         self._lengths += 1
-        if len(first_obs):
+        if endings:
             done = step.terminated | step.truncated
-            for index in np.flatnonzero(done).tolist():
-                self._episodes.append(Episode(self._step, index, self._returns[index], self._lengths[index]))
+            first_obs, infos = zip(*endings, strict=True)
+            for index, info in zip(np.flatnonzero(done).tolist(), infos, strict=True):
+                self._episodes.append(Episode(self._step, index, self._returns[index], self._lengths[index], info))
             self._returns[done] = 0
             self._lengths[done] = 0
             self.obs = step.next_obs.copy()
             self.obs[done] = first_obs
             require_finite(where, observation=self.obs)
         return step
+
+    def infos(self) -> list[dict[str, Any]]:
+        """Each environment's `info` from the last step. They are fetched only when asked for."""
+        return self._envs.infos()
 
     def pop_episodes(self) -> list[Episode]:
         """The episodes that have finished since the last call."""
@@ -102,6 +110,11 @@ class Envs:
             self.obs = self._envs.reset()
 
 
+def _only_one(args: VectorArgs) -> bool:
+    """Whether the environment that gave the sizes is also the one to train on: some can be opened only once."""
+    return args.num_envs == 1 and not args.episodes and args.vector not in ("async", "envpool")
+
+
 class _Gymnasium:
     """Gymnasium's environments, in shares. Who steps a share changes no number."""
 
@@ -114,19 +127,22 @@ class _Gymnasium:
         }
         isolated = args.vector == "async"
         self._rows = shares(args.num_envs, processes[args.vector])
-        self._crew = Crew([partial(_Share, args, images, rows) for rows in self._rows], isolated)
+        made = [model] if _only_one(args) else []
+        self._crew = Crew([partial(_Share, args, images, rows, made) for rows in self._rows], isolated)
         self.place = f"{len(self._rows)} processes" if self._rows[1:] else "a worker" if isolated else "this process"
 
     def reset(self) -> np.ndarray:
         return np.concatenate(self._crew.call("reset"))
 
-    def step(self, actions: np.ndarray) -> tuple[Step, list[np.ndarray]]:
-        """The step, and the first observation of each episode that follows one that has just ended."""
+    def step(self, actions: np.ndarray) -> tuple[Step, list[_Ending]]:
         answers = self._crew.call("step", [(actions[rows],) for rows in self._rows])
         next_obs = np.concatenate([obs for obs, _, _ in answers])
         rewards, terminated, truncated = zip(*[row for _, rows, _ in answers for row in rows], strict=True)
-        first_obs = [obs for _, _, firsts in answers for obs in firsts]
-        return Step(next_obs, np.array(rewards), np.array(terminated), np.array(truncated)), first_obs
+        endings = [ending for _, _, share in answers for ending in share]
+        return Step(next_obs, np.array(rewards), np.array(terminated), np.array(truncated)), endings
+
+    def infos(self) -> list[dict[str, Any]]:
+        return [info for share in self._crew.call("infos") for info in share]
 
     def histories(self) -> list[_History]:
         return [history for share in self._crew.call("histories") for history in share]
@@ -141,19 +157,19 @@ class _Gymnasium:
 class _Share:
     """The environments of one process. An episode is seeded from (run seed, environment, episode number)."""
 
-    def __init__(self, args: VectorArgs, images: bool, rows: slice) -> None:
+    def __init__(self, args: VectorArgs, images: bool, rows: slice, made: list[PlainEnv]) -> None:
         self._keys = [(args.seed, index) for index in range(args.num_envs)[rows]]
-        self._envs = [make_env(args, images) for _ in self._keys]
+        self._envs = made or [make_env(args, images) for _ in self._keys]
         self._numbers = [-1] * len(self._keys)
         self._taken: list[list[Any]] = [[] for _ in self._keys]
 
     def reset(self) -> np.ndarray:
         return np.array([self._begin(i) for i in range(len(self._envs))])
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, list[tuple[float, bool, bool]], list[np.ndarray]]:
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, list[tuple[float, bool, bool]], list[_Ending]]:
         actions = np.array(actions)  # the histories keep its rows
         native_actions = self._envs[0].native_action(actions)
-        next_obs, outcomes, first_obs = [], [], []
+        next_obs, outcomes, endings = [], [], []
         for i, env in enumerate(self._envs):
             if len(self._taken[i]) < _REPLAY_LIMIT:
                 self._taken[i].append(actions[i])
@@ -161,8 +177,11 @@ class _Share:
             next_obs.append(obs)
             outcomes.append((reward, terminated, truncated))
             if terminated or truncated:
-                first_obs.append(self._begin(i))
-        return np.array(next_obs), outcomes, first_obs
+                endings.append((self._begin(i), env.logged_info()))
+        return np.array(next_obs), outcomes, endings
+
+    def infos(self) -> list[dict[str, Any]]:
+        return [env._info for env in self._envs]
 
     def histories(self) -> list[_History]:
         return [(number, np.array(taken)) for number, taken in zip(self._numbers, self._taken, strict=True)]
@@ -204,17 +223,27 @@ class _Pool:
         if self._pool.observation_space.shape != model.sizes.obs_shape:
             raise UsageError(f"EnvPool's {args.env_id} has other observations than Gymnasium's: use --vector sync")
         self._model = model
+        self._info: dict[str, Any] = {}
+        self._count = args.num_envs
         self.place = f"{threads} EnvPool thread{'s' * (threads > 1)}"
 
     def reset(self, indices: np.ndarray | None = None) -> np.ndarray:
         obs, info = self._pool.reset(indices)
         return obs[np.argsort(info["env_id"])].astype(np.float32)
 
-    def step(self, actions: np.ndarray) -> tuple[Step, list[np.ndarray]]:
-        obs, reward, terminated, truncated, _ = self._pool.step(self._model.native_action(actions))
+    def step(self, actions: np.ndarray) -> tuple[Step, list[_Ending]]:
+        obs, reward, terminated, truncated, self._info = self._pool.step(self._model.native_action(actions))
         step = Step(obs.astype(np.float32), reward.astype(np.float64), terminated, truncated)
         ended = np.flatnonzero(terminated | truncated).astype(np.int32)
-        return step, list(self.reset(ended)) if len(ended) else []
+        if not len(ended):
+            return step, []
+        infos = self.infos()
+        logged = [self._model.logged_info(infos[index]) for index in ended]
+        return step, list(zip(self.reset(ended), logged, strict=True))
+
+    def infos(self) -> list[dict[str, Any]]:
+        columns = {key: values for key, values in self._info.items() if isinstance(values, np.ndarray)}
+        return [{key: values[index] for key, values in columns.items()} for index in range(self._count)]
 
     def close(self) -> None:
         self._pool.close()

@@ -1,0 +1,66 @@
+"""Atari games: every spelling of an id gets the same preprocessing."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+
+from common.harness.errors import _say_once, import_extra
+
+TIME_LIMIT = 27_000  # the usual 108,000 frames
+_FRAME_SKIP = 4
+
+
+def register_games(env_id: str) -> None:
+    """Gymnasium knows the games only once `ale_py` has been imported."""
+    if any(mark in env_id for mark in ("ALE/", "ale_py:", "NoFrameskip-v")) and env_id not in gym.registry:
+        import_extra("ale_py", "atari")
+    elif ":" not in env_id and env_id not in gym.registry:
+        with suppress(ImportError):
+            import ale_py  # noqa: F401
+    if module := sys.modules.get("ale_py"):
+        module.ALEInterface.setLoggerMode(module.LoggerMode.Error)
+
+
+def shows_raw_frames(env: gym.Env[Any, Any]) -> bool:
+    """Whether this is a game that shows its screen, and not its RAM or what somebody's wrapper has made of it."""
+    module, game = sys.modules.get("ale_py"), env.unwrapped
+    if not (module and isinstance(game, module.AtariEnv)):
+        return False
+    return env.observation_space == game.observation_space and len(game.observation_space.shape or ()) > 1
+
+
+def preprocess(env: gym.Env[Any, Any], frame_skip: int | None) -> gym.Env[Any, Any]:
+    """No-ops, skipped frames, 84×84 grey and a stack of four. `frame_skip` is the one in --env-kwargs."""
+    import_extra("cv2", "atari")
+    if frame_skip == 1:
+        _say_once(f"frameskip 1 leaves the skipping to the preprocessing, which skips {_FRAME_SKIP}: see --raw-frames.")
+    game: Any = env.unwrapped
+    game._frameskip = 1  # the wrapper skips instead, since it needs the last two frames
+    env = env.env if isinstance(env, gym.wrappers.TimeLimit) else env  # count decisions, not frames
+    buttons = game.get_action_meanings() if isinstance(env.action_space, gym.spaces.Discrete) else []
+    env = gym.wrappers.AtariPreprocessing(
+        env,
+        noop_max=30 if buttons[:1] == ["NOOP"] else 0,
+        frame_skip=frame_skip if frame_skip and frame_skip > 1 else _FRAME_SKIP,
+    )
+    return gym.wrappers.FrameStackObservation(_Serve(env) if buttons[1:2] == ["FIRE"] else env, 4)
+
+
+class _Serve(gym.Wrapper[Any, Any, Any, Any]):
+    """Press FIRE at the start of each life in the games that wait for it, or a greedy policy may never get a ball."""
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self.env.reset(**kwargs)
+        obs, *_, info = self.env.step(1)
+        self._lives = info["lives"]
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if info["lives"] < self._lives and not (terminated or truncated):
+            obs, more, terminated, truncated, info = self.env.step(1)
+            reward = float(reward) + float(more)
+        self._lives = info["lives"]
+        return obs, reward, terminated, truncated, info
