@@ -8,34 +8,28 @@ import ast
 import dataclasses
 import inspect
 import shutil
-import sys
-import tarfile
-import types
 from typing import Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SHIPPED, load, play, resume, saved, scalars, spy, table, tiny, train
+from helpers import (
+    SHIPPED,
+    SOURCES,
+    load,
+    play,
+    released,
+    released_folder,
+    resume,
+    saved,
+    scalars,
+    spy,
+    table,
+    tiny,
+    train,
+)
 
-with tarfile.open(ROOT / "tests/fixtures/released_98fdcc2.tar.gz") as archive:
-    SOURCES = {
-        member.name.removesuffix(".py").replace("/", "."): archive.extractfile(member).read().decode()
-        for member in archive
-        if member.isfile() and "__init__" not in member.name
-    }
 each_script = pytest.mark.parametrize("name", SHIPPED)
-
-
-def released(name):
-    """A released script, unedited, on today's `common/`."""
-    module = sys.modules[f"released_{name}"] = types.ModuleType(f"released_{name}")
-    exec(compile(SOURCES[name], f"released {name}.py", "exec"), vars(module))
-    return module
-
-
-def released_folder(name, folder):
-    return shutil.copytree(ROOT / "tests/fixtures/format_1" / name, folder)
 
 
 def assert_accepts_the_same(definition, function):

@@ -58,7 +58,7 @@ def test_it_trains_and_plays(name, env):
 def test_rewards_near_the_limit_of_float32(name):
     if name in OFF_POLICY:
         with pytest.raises(TrainingError, match="non-finite .* at step .*scale the rewards"):
-            train(name, "run", {"reward": 1e30})
+            train(name, "run", {"reward": 1e30}, norm_reward=False)
     else:
         assert_finite_weights(train(name, "run", {"reward": 1e30}))
 

@@ -57,13 +57,17 @@ BAD = [
     (dict(env_id="not an id"), "--env-id"),
     (dict(env_kwargs="{g: 1}"), "JSON object"),
     (dict(env_kwargs='{"colour": 1}'), "colour"),
-    (dict(env={"act": "multi"}), "MultiDiscrete"),
+    (dict(env={"act": "tuple"}), "no script handles.*Tuple"),
     (dict(env={"obs": "sequence"}), "no fixed size"),
     (dict(seed=-1), "--seed"),
     (dict(device="cuda:99"), "--device cuda:99"),
     (dict(device="abacus"), "--device abacus"),
     (dict(stochastic=True), "--play"),
     (dict(capture_video=True), "render mode|`video` extra"),
+    (dict(play=""), "--play is empty"),
+    (dict(export="policy.pt2"), "--play"),
+    (dict(init_from="missing"), "no checkpoint at missing"),
+    (dict(resume="run/checkpoint.pt"), "no checkpoint at run/checkpoint.pt"),
     (dict(play="missing"), "no checkpoint at missing"),
 ]
 CASES = [(name, *case) for name in ("ppo_kl", "ga_eps") for case in BAD]
@@ -76,7 +80,13 @@ CASES += [
 ]
 CASES += [(name, dict(buffer_size=10**13), r"needs [\d,.]+ GB") for name in OFF_POLICY]
 CASES += [(name, dict(prefill="missing.txt"), "missing.txt") for name in OFF_POLICY]
+CASES += [(name, dict(hidden_size=10**5), "--hidden-size must be at most 16,384") for name in SCRIPTS]
 CASES += [
+    ("ppo_kwng", dict(num_features=10**6), "--num-features must be at most"),
+    ("td3_uncertainty", dict(posterior_samples=10**7), "--posterior-samples must be at most"),
+    ("ddpg_replay", dict(batch_size=10**8), "--batch-size must be at most"),
+    ("ga_eps", dict(num_children=10**7), "--num-children must be at most"),
+    ("trpo", dict(num_envs=10**7), "--num-envs must be at most"),
     ("ppo_kwng", dict(kwng_basis=65), "--kwng-basis"),
     ("ppo_kl", dict(vector="envpool"), "EnvPool has no|`envpool` extra"),
     ("td3_uncertainty", dict(posterior_samples=1), "--posterior-samples"),
@@ -171,6 +181,8 @@ def test_help_survives_a_narrow_encoding(monkeypatch):
         ("ppo_kl", dict(critic=False, critic_learning_rate=0.1), ["--critic-learning-rate"]),
         ("trpo", dict(vector="sync", env_workers=2), ["--env-workers"]),
         ("ga_eps", dict(num_workers=2), ["--num-workers"]),
+        ("trpo", dict(wandb_entity="lab", episodes=0), ["--wandb-entity", "--eval-every"]),
+        ("td3_uncertainty", dict(exploration_noise=0.3), ["--exploration-noise"]),
     ],
     ids=str,
 )
@@ -179,6 +191,13 @@ def test_a_changed_flag_that_the_mode_leaves_idle_is_named(name, flags, idle, ca
     assert re.findall(r"(--\S+) has no effect", capsys.readouterr().err) == idle
     resume(name, "run")
     assert "no effect" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", OFF_POLICY)
+@pytest.mark.parametrize("budget", [16, 32])
+def test_a_budget_that_ends_within_the_warm_up_gets_a_line(name, budget, capsys):
+    train(name, "run", total_timesteps=budget)
+    assert ("nothing will be learned" in capsys.readouterr().err) == (budget == 16)
 
 
 class Payload:
@@ -240,6 +259,7 @@ def test_somebody_elses_folder_is_left_alone(name):
         ("ga_eps", "ray", dict(ray_address="local"), "ray"),
         ("trpo", "envpool", dict(vector="envpool"), "envpool"),
         ("ppo_kl", "ale_py", dict(env_id="ALE/Pong-v5"), "atari"),
+        ("ppo_kl", "ale_py", dict(env_id="ale_py:Pong-v4"), "atari"),
         ("ppo_kl", "wandb", dict(track=True), "wandb"),
         ("ppo_kl", "imageio_ffmpeg", dict(capture_video=True), "video"),
     ],

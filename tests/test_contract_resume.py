@@ -12,12 +12,14 @@ import time
 import numpy as np
 import pytest
 import torch
-import toy_envs
 from helpers import (
     ONE_OF_EACH,
     SCRIPTS,
     VECTORISED,
+    Crash,
     assert_same_run,
+    at_step,
+    crash,
     files,
     finish,
     launch,
@@ -43,20 +45,6 @@ one_script = pytest.mark.parametrize("name", ONE_OF_EACH[:1])
 ROWS = Logger.rows
 
 
-class Crash(BaseException):
-    pass
-
-
-def crash():
-    raise Crash
-
-
-def at_step(count, action):
-    """Do something inside the environment, `count` steps from now (evaluation's included)."""
-    steps = iter(range(1, 10**9))
-    toy_envs.hooks["step"] = lambda: next(steps) == count and action()
-
-
 @each_script
 @pytest.mark.parametrize("moments", [[3], [30], [65, 45], [60, 2, 50]], ids=str)
 def test_crashes_before_and_between_checkpoints(name, moments, tmp_path):
@@ -74,7 +62,7 @@ def test_crashes_before_and_between_checkpoints(name, moments, tmp_path):
 
 
 @each_kind
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_saves_and_prints_the_command(name, number, capsys):
     at_step(23, lambda: signal.raise_signal(number))
     with pytest.raises(SystemExit) as stop:

@@ -27,7 +27,7 @@ ACTIONS = {
     "infinite": lambda: Box(-np.inf, np.inf, (2,)),
     "huge": lambda: Box(-BIG, BIG, (2,)),
     "discrete": lambda: Discrete(3, start=-1),
-    "multi": lambda: MultiDiscrete([2, 2]),
+    "tuple": lambda: Tuple([Discrete(2), Box(-1, 1, (2,))]),
 }
 hooks = {}  # "step": called at every step of every Toy in this process
 

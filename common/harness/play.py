@@ -55,6 +55,8 @@ def _success_rate(infos: list[_Info]) -> float | None:
 def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
     """--play: print each episode and a summary, and save what the flags ask for."""
     source, target = Path(args.play or "."), Path(args.save_trajectories or "")
+    if args.export:
+        raise UsageError("this script has no --export: export its run with the script that it is a copy of")
     if args.save_trajectories:
         _require_new_file(target, "--save-trajectories", ".npz")
     check_rendering(args)
