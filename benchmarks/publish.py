@@ -32,6 +32,8 @@ SCRIPTS = {
     "ga_eps": ("An ε-greedy genetic algorithm, also on Ray", "bounded Box, Discrete", "Swimmer-v4",
                ("fitness/champion", "fitness/std", "population/spread")),
 }  # fmt: skip
+# An ablation: the variant that its others are compared with
+BASELINES = {"ablation_kwng": "plain", "ablation_crossover": "none", "ablation_exploration": "default"}
 
 
 def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
@@ -62,6 +64,9 @@ def pages() -> dict[Path, str]:
     speeds = json.loads((RESULTS / "speed.json").read_text())
     tables = {name: report.table(records) for name, records in sets.items()}
     tables |= {name: report.table([r for r in sets["scores"] if r["script"] == f"{name}.py"]) for name in SCRIPTS}
+    for name, baseline in BASELINES.items():
+        scripts = [[run for run in sets[name] if run["script"] == f"{script}.py"] for script in SCRIPTS]
+        tables[f"{name}_compared"] = "\n\n".join(report.comparison(runs, baseline) for runs in scripts if runs)
     tables |= {"speed": speed.markdown(speeds), "overview": overview(sets["scores"], speeds)}
     if (RESULTS / "race.json").exists():
         tables["race"] = race_table(json.loads((RESULTS / "race.json").read_text()))
@@ -73,11 +78,16 @@ def pages() -> dict[Path, str]:
 
 
 def take_in(name: str, folder: Path) -> None:
-    """A run replaces the committed one of the same environment, script, variant and seed."""
+    """New runs replace all committed ones of their environment, script and variant, unless they are more seeds."""
     path = RESULTS / f"{name}.jsonl"
     tags = {"charts/std", *(tag for *_, tags in SCRIPTS.values() for tag in tags)}
-    records = (report.read([path]) if path.exists() else []) + report.read([folder], tuple(sorted(tags)))
-    latest = {(run["env"], run["script"], run["variant"], run["seed"]): run for run in records}
+    new = report.read([folder], tuple(sorted(tags)))
+    experiments = {(run["env"], run["script"], run["variant"]): report.experiment(run) for run in new}
+    latest = {}
+    for run in (report.read([path]) if path.exists() else []) + new:
+        line = run["env"], run["script"], run["variant"]
+        if experiments.get(line) in (None, report.experiment(run)):
+            latest[*line, run["seed"]] = run
     report.write([latest[key] for key in sorted(latest)], path)
 
 

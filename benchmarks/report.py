@@ -1,10 +1,12 @@
 """A table and learning curves from any run folders.
 
     python benchmarks/report.py runs/sweep --out runs/report
+    python benchmarks/report.py runs/sweep --baseline ppo_kl.py
     python benchmarks/report.py runs/mine benchmarks/results/scores.jsonl --tags losses/entropy
 
 It writes table.md, steps.png, seconds.png and runs.jsonl, the compact form of the runs, which it also reads. Runs that
-share environment, script and --exp-name are seeds of one line. With --tags, diagnostics.png has those TensorBoard tags.
+share --exp-name, script text and flags are seeds of one line. With --baseline, comparison.md says whether each other
+line is better. With --tags, diagnostics.png has those TensorBoard tags.
 """
 
 import json
@@ -14,16 +16,18 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import compare
+import identity
 import numpy as np
 import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
 from common.harness.checkpoint import load_checkpoint
 from common.harness.errors import UsageError, exit_status, import_extra, say
-from common.harness.flags import flag
 
 Record = dict[str, Any]
 Panels = dict[str, dict[str, list[np.ndarray]]]  # title -> label -> each seed's (x, y) points
+TERMS = ("total_timesteps", "env_kwargs", "max_episode_steps")  # flags that a fair comparison has in common
 POINTS = 40  # on a curve
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
 
@@ -39,26 +43,29 @@ def read_table(path: Path) -> np.ndarray:
 
 
 def read_run(folder: Path, tags: tuple[str, ...]) -> Record | None:
-    about = json.loads((folder / "args.json").read_text())
-    args, script = about["args"], about["script"] or about["algorithm"]
+    try:
+        about = json.loads((folder / "args.json").read_text(encoding="utf-8"))
+        args, script = dict(about["args"]), about["script"] or about["algorithm"]
+    except (OSError, ValueError, KeyError, TypeError):
+        say(f"Leaving out {folder}: its args.json is not a run's")
+        return None
     try:
         saved = load_checkpoint(folder, about["algorithm"])
-        if saved["step"] + saved["stride"] <= args["total_timesteps"]:
+        if saved["step"] + saved["stride"] <= args["total_timesteps"] or saved.get("unevaluated"):
             raise UsageError("it has not finished")
-        episodes, final = read_table(folder / "episodes.tsv"), read_table(folder / "eval.tsv")[-1]
-    except (UsageError, OSError, ValueError, IndexError) as error:
+        episodes, evaluations = read_table(folder / "episodes.tsv"), read_table(folder / "eval.tsv")
+        if saved["step"] not in evaluations[:, 0]:
+            raise UsageError("it has no final evaluation")
+    except (UsageError, OSError, ValueError, LookupError) as error:
         say(f"Leaving out {folder}: {error}")
         return None
-    words = [
-        flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)}={value}"
-        for name, value in args.items()
-        if value is not None and name not in ("resume", "run_dir")
-    ]
+    final, words = evaluations[-1], identity.words_of(args)
     record = {"env": args["env_id"], "script": script, "variant": args["exp_name"] or "default", "seed": args["seed"]}
     record |= {"budget": args["total_timesteps"], "steps": saved["step"]}
     record |= {"seconds": round(saved["seconds"]), "score": round(final[1], 2)}
     record |= {"training": round(episodes[-100:, 2].mean(), 2) if len(episodes) else None}
     record |= {"commit": about["commit"], "command": shlex.join(["python", script, *words])}
+    record |= {"code": identity.saved_code(folder, script)}
     record |= {"curve": binned(episodes[:, [0, 4, 2]], saved["step"]), "tags": {}}  # (step, seconds, return)
     if tags:
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -73,14 +80,43 @@ def read(paths: list[Path], tags: tuple[str, ...] = ()) -> list[Record]:
     records = []
     for path in paths:
         if path.is_file() and path.suffix == ".jsonl":
-            records += [json.loads(line) for line in path.read_text().splitlines()]
+            records += read_lines(path)
         elif not (found := sorted(path.rglob("args.json"))):
             raise UsageError(f"there is no run in {path}: give run folders, folders of them, or .jsonl files")
         else:
             records += filter(None, (read_run(about.parent, tags) for about in found))
     if not records:
         raise UsageError("none of these runs has finished: resume them first")
-    return records
+    return each_once(records)
+
+
+def read_lines(path: Path) -> list[Record]:
+    try:
+        records = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
+        if all({"env", "script", "variant", "seed", "score", "command", "curve"} <= set(run) for run in records):
+            return records
+    except (ValueError, TypeError):
+        pass
+    raise UsageError(f"{path} is not a runs.jsonl of this report: give that, or the run folders")
+
+
+def experiment(run: Record) -> str:
+    """Equal for the seeds of one line. A file that was written without the scripts' code goes by the flags alone."""
+    return json.dumps(
+        [run["script"], run["variant"], run.get("code"), identity.settings_of(run["command"])], sort_keys=True
+    )
+
+
+def each_once(records: list[Record]) -> list[Record]:
+    """A seed of an experiment counts once, however many folders and files hold it."""
+    with_code = {(run["command"], run["score"]) for run in records if "code" in run}
+    once: dict[tuple[str, int], Record] = {}
+    for run in sorted(records, key=lambda run: not run["tags"]):
+        if "code" in run or (run["command"], run["score"]) not in with_code:
+            once.setdefault((experiment(run), run["seed"]), run)
+    if repeats := len(records) - len(once):
+        say(f"Leaving out {repeats} repeat{'s' * (repeats > 1)} of a seed with the same script and flags.")
+    return list(once.values())
 
 
 def write(records: list[Record], path: Path) -> None:
@@ -88,14 +124,30 @@ def write(records: list[Record], path: Path) -> None:
 
 
 def grouped(records: list[Record]) -> dict[str, dict[str, list[Record]]]:
-    """environment -> label -> its runs, by seed. Runs with different budgets are never averaged."""
-    groups: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    """environment -> label -> its runs, by seed. Unlike runs of one name are labelled by what differs."""
+    names: dict[tuple[str, str], dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
     for run in sorted(records, key=lambda run: (run["env"], run["script"], run["variant"], run["budget"], run["seed"])):
-        label = run["script"] + ("" if run["variant"] == "default" else f", {run['variant']}")
-        if any(other["budget"] != run["budget"] for other in groups[run["env"]].get(label, [])):
-            label += f", {run['budget']:,} steps"
-        groups[run["env"]][label].append(run)
+        name = run["script"] + ("" if run["variant"] == "default" else f", {run['variant']}")
+        names[run["env"], name][experiment(run)].append(run)
+    groups: dict[str, dict[str, list[Record]]] = defaultdict(dict)
+    for (env, name), lines in names.items():
+        firsts = [runs[0] for runs in lines.values()]
+        for runs, own in zip(lines.values(), differences(firsts), strict=True):
+            groups[env][", ".join([name, *own.values()])] = runs
     return groups
+
+
+def differences(runs: list[Record]) -> list[dict[str, str]]:
+    """For each run, its code and its flags where the runs do not all agree."""
+    settings = [identity.settings_of(run["command"]) for run in runs]
+    codes = [f"code {(run.get('code') or 'unknown')[:7]}" for run in runs]
+    found = []
+    for own, code in zip(settings, codes, strict=True):
+        peers = [(other, its_code == code) for other, its_code in zip(settings, codes, strict=True)]
+        # A flag that only another version of the script has is told by the code.
+        odd = {k: v for k, v in own.items() if any(other.get(k, None if same else v) != v for other, same in peers)}
+        found.append(odd | ({"code": code} if len(set(codes)) > 1 else {}))
+    return found
 
 
 def standard_error(values: Any) -> np.ndarray:
@@ -116,6 +168,55 @@ def table(records: list[Record]) -> str:
             seeds = "; ".join(f"{run['seed']}: {number(run['score'])}" for run in runs)
             last = number(np.mean(training)) if training else ""
             lines.append(f"| {env} | {label} | {runs[0]['budget']:,} | {score} | {seeds} | {last} |")
+    return "\n".join(lines)
+
+
+def paired(records: list[Record], baseline: str) -> dict[str, dict[str, tuple[list[Record], list[Record]]]]:
+    """label -> environment -> its runs and the baseline's. The baseline is a label, or a variant's name."""
+    groups = grouped(records)
+    pairs: dict[str, dict[str, tuple[list[Record], list[Record]]]] = defaultdict(dict)
+    for env, lines in groups.items():
+        found = [baseline] if baseline in lines else [k for k, runs in lines.items() if runs[0]["variant"] == baseline]
+        if found[1:]:
+            raise UsageError(f"--baseline {baseline} could be {' or '.join(map(repr, found))}: give one of these")
+        for label in (label for label in lines if found and label != found[0]):
+            pairs[label][env] = lines[label], lines[found[0]]
+    if not pairs:
+        labels = ", ".join(sorted({repr(label) for lines in groups.values() for label in lines}))
+        raise UsageError(f"--baseline {baseline} is no line that shares a task with another. The lines are {labels}")
+    return pairs
+
+
+def comparison(records: list[Record], baseline: str) -> str:
+    lines = [f"| Against {baseline} | On | Estimate | 95% interval | Verdict |", "|---" * 5 + "|"]
+
+    def add(label: str, what: str, found: compare.Estimate, level: float = 0) -> None:
+        interval = f"{number(found.low)} to {number(found.high)}"
+        lines.append(f"| {label} | {what} | {number(found.value)} | {interval} | {found.verdict(level)} |")
+
+    for label, tasks in paired(records, baseline).items():
+        scores = {}
+        for env, (ours, theirs) in tasks.items():
+            pair = np.array([run["score"] for run in ours]), np.array([run["score"] for run in theirs])
+            if unlike := [v for k, v in differences([ours[0], theirs[0]])[0].items() if k in TERMS]:
+                lines.append(f"| {label} | {env} | | | not comparable: it has {', '.join(unlike)} |")
+            elif min(map(len, pair)) < compare.FEWEST_SEEDS:
+                gap = number(float(compare.mean_difference([pair])))
+                lines.append(f"| {label} | {env} | {gap} | | under {compare.FEWEST_SEEDS} seeds cannot tell |")
+            else:
+                add(label, env, compare.estimate(compare.mean_difference, [pair]))
+                scores[env] = compare.normalized(pair)
+        if len(scores) < 2:
+            continue
+        sides = zip(*[(tasks[env][0][0], tasks[env][1][0]) for env in scores], strict=True)
+        if any(own.keys() - {"env_id", *TERMS} for side in sides for own in differences(list(side))):
+            lines.append(f"| {label} | all tasks | | | not pooled: the code or flags differ between the tasks |")
+            continue
+        pairs, where = list(scores.values()), f"{len(scores)} tasks"
+        ours_iqm, theirs_iqm = (compare.interquartile_mean(list(side)) for side in zip(*pairs, strict=True))
+        add(label, f"{where}: IQM {ours_iqm:.2f} − {theirs_iqm:.2f}", compare.estimate(compare.iqm_difference, pairs))
+        chance = compare.estimate(compare.probability_of_improvement, pairs)
+        add(label, f"{where}: probability of improvement", chance, level=0.5)
     return "\n".join(lines)
 
 
@@ -171,12 +272,23 @@ def plot_tags(records: list[Record], tags: tuple[str, ...], path: Path, levels: 
     draw(panels, "steps", "", path, levels)
 
 
-def main(paths: tyro.conf.Positional[list[Path]], out: Path = Path("runs/report"), tags: tuple[str, ...] = ()) -> None:
+def main(
+    paths: tyro.conf.Positional[list[Path]],
+    out: Path = Path("runs/report"),
+    tags: tuple[str, ...] = (),
+    baseline: str | None = None,
+) -> None:
     records = read(paths, tags)
+    compared = comparison(records, baseline) if baseline else None
     out.mkdir(parents=True, exist_ok=True)
     write(records, out / "runs.jsonl")
     (out / "table.md").write_text(table(records) + "\n", encoding="utf-8")
     print(table(records))
+    if compared:
+        (out / "comparison.md").write_text(compared + "\n", encoding="utf-8")
+        print(f"\n{compared}")
+    else:
+        (out / "comparison.md").unlink(missing_ok=True)  # it was of other runs
     for axis in ("steps", "seconds"):
         plot_curves(records, axis, out / f"{axis}.png")
     if tags:

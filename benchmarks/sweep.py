@@ -4,9 +4,12 @@
     python benchmarks/sweep.py --scripts ppo_kwng.py --env-ids Hopper-v4 --flags="--total-timesteps 3e5" \\
         --variants "both=" "plain=--no-kwng --wasserstein off"
 
-Repeat the command after any interruption: finished runs are skipped and broken ones resume.
+Repeat the command after any interruption: finished runs are skipped and broken ones resume. If the script's text or a
+flag has changed since, the run starts anew in a folder of its own, and the old one is kept.
 """
 
+import importlib.util
+import io
 import itertools
 import json
 import os
@@ -16,15 +19,20 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from contextlib import redirect_stderr, suppress
+from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import identity
 import tyro
 from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
-from common.harness.errors import UsageError, exit_status
+from common.harness.errors import UsageError, exit_status, say
+from common.harness.flags import parse, resolve
+from common.harness.folder import script_of
 
 
 @dataclass
@@ -51,11 +59,65 @@ class Job(NamedTuple):
     folder: Path
     script: Path
     flags: list[str]
+    refusal: str | None = None  # why its script will not take these flags
 
     @property
     def finished(self) -> bool:
-        receipt = self.folder / "sweep.json"
-        return receipt.exists() and receipt.read_text() == json.dumps(self.flags)
+        return not self.refusal and (self.folder / "sweep.json").exists()
+
+
+@cache
+def _load(script: Path, text: str) -> Any:
+    """The script as a module, if it is one of ours or a copy: another kind might start working when imported."""
+    spec = importlib.util.spec_from_file_location(f"swept_{script.stem}", script)
+    if not (spec and spec.loader and "ALGORITHM" in text and "__main__" in text):
+        return None
+    sys.path.append(str(script.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(text, script, "exec"), vars(module))
+    return module
+
+
+def _identity(job: Job) -> object:
+    """The script's code and the job's resolved flags; of a script that is not ours, the flags as given."""
+    printed = io.StringIO()
+    try:
+        if not (module := _load(job.script, job.script.read_text(encoding="utf-8"))):
+            return job.flags
+        with redirect_stderr(printed):
+            args = resolve(parse(module.Args, argv=job.flags), module.ALGORITHM)
+    except SystemExit:  # the parser has drawn its complaint in a box
+        complaint = re.sub(r"[\u2500-\u257f]|\x1b\[[\d;]*m", " ", printed.getvalue()).partition("For full help")[0]
+        raise UsageError(" ".join(complaint.split())) from None
+    command = shlex.join(["python", *identity.words_of(asdict(args))])
+    return identity.code_of([script_of(args) or job.script]), identity.settings_of(command), args.seed
+
+
+def _held_in(folder: Path) -> object:
+    """What `_identity` gave for the run in this folder; None if there is no run."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        about = json.loads((folder / "args.json").read_text(encoding="utf-8"))
+        command = shlex.join(["python", *identity.words_of(about["args"])])
+        return identity.saved_code(folder, about["script"]), identity.settings_of(command), about["args"]["seed"]
+    with suppress(OSError, ValueError):
+        return json.loads((folder / "sweep.json").read_text())
+    return None
+
+
+def _placed(job: Job) -> Job:
+    """The job in the folder that holds this very run, or else in the first that holds none."""
+    try:
+        wanted = _identity(job)
+    except Exception as error:  # a fault in one script or variant does not stop the others
+        return job._replace(refusal=str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}")
+    versions = sorted(job.folder.parent.glob(f"{job.folder.name}__v*/"))
+    if found := next((folder for folder in [job.folder, *versions] if _held_in(folder) == wanted), None):
+        return job._replace(folder=found)
+    later = (job.folder.with_name(f"{job.folder.name}__v{number}") for number in itertools.count(2))
+    folder = next(folder for folder in itertools.chain([job.folder], later) if _held_in(folder) is None)
+    if folder != job.folder:
+        say(f"{job.folder.name} has another script text or other flags: it is kept, and this run is {folder.name}.")
+    return job._replace(folder=folder)
 
 
 def plan(args: Args) -> list[Job]:
@@ -69,22 +131,30 @@ def plan(args: Args) -> list[Job]:
         words = ["--env-id", env_id, "--seed", str(seed), "--exp-name", name, "--threads", "1"]
         words += ["--no-log-experiences"] * ("log_experiences" in script.read_text(encoding="utf-8"))
         folder = args.out / re.sub(r"[^\w.-]", "_", f"{env_id}__{script.stem}__{name}__{seed}")
-        jobs.append(Job(folder.resolve(), script.resolve(), words + shlex.split(f"{args.flags} {flags}")))
+        try:
+            words += shlex.split(args.flags) + shlex.split(flags)
+        except ValueError as error:
+            raise UsageError(f"cannot read the flags `{args.flags} {flags}` of variant {name}: {error}") from None
+        jobs.append(Job(folder.resolve(), script.resolve(), words))
     if len({job.folder for job in jobs}) < len(jobs):
         raise UsageError("two runs would share a folder: give scripts, variants and seeds distinct names")
     if args.workers < 1:
         raise UsageError("--workers must be 1 or more")
-    return jobs
+    return [_placed(job) for job in jobs]
 
 
-def execute(job: Job, directory: str) -> tuple[Job, str | None]:
+def execute(job: Job, directory: str, hide_gpus: bool = False) -> tuple[Job, str | None]:
     """The job, and what went wrong if anything did."""
+    if job.refusal:
+        return job, job.refusal
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {})
     log = job.folder.with_name(job.folder.name + ".log")
     with log.open("a") as file:
         command = [sys.executable, str(job.script), "--resume", str(job.folder), "--env-workers", "1", *job.flags]
-        status = subprocess.call(command, stdout=file, stderr=file, cwd=directory)
+        status = subprocess.call(command, stdout=file, stderr=file, cwd=directory, env=environment)
     if status:
-        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        lines = log.read_text(errors="replace").strip().splitlines() or [""]
+        last_line = next((line for line in lines[:-4:-1] if re.match(r"[\w.]*[eE]rror: ", line)), lines[-1])
         return job, f"exit status {status}: {last_line} (see {log})"
     (job.folder / "sweep.json").write_text(json.dumps(job.flags))
     return job, None
@@ -99,11 +169,19 @@ def run_locally(jobs: list[Job], workers: int) -> Iterator[tuple[Job, str | None
         pool.shutdown(cancel_futures=True)
 
 
+def _gpu_share(resources: dict[str, float], job: Job) -> float:
+    """The cluster's GPUs, shared evenly between as many runs as it has cores."""
+    return 0 if "--no-cuda" in job.flags else min(1, resources.get("GPU", 0) / resources.get("CPU", 1))
+
+
 def run_on_ray(jobs: list[Job], address: str) -> Iterator[tuple[Job, str | None]]:
     from common.harness.cluster import ray_session
 
     with ray_session(address, os.cpu_count() or 1) as ray:
-        pending = {ray.remote(execute).remote(job, os.getcwd()): job for job in jobs}
+        pending = {}
+        for job in jobs:  # Ray shows every GPU to a task that has reserved none, and all would take the first
+            share = _gpu_share(ray.cluster_resources(), job)
+            pending[ray.remote(execute).options(num_gpus=share).remote(job, os.getcwd(), not share)] = job
         while pending:
             (done,), _ = ray.wait(list(pending))
             job = pending.pop(done)

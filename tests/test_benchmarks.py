@@ -1,6 +1,11 @@
 import json
+import shlex
+import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import identity
 import numpy as np
 import publish
 import pytest
@@ -8,9 +13,25 @@ import race
 import report
 import speed
 import sweep
-from helpers import ENVIRON, ROOT, SHIPPED, assert_same_run, final_return, finish, launch, tiny, train, words
+from helpers import (
+    ENVIRON,
+    ROOT,
+    SHIPPED,
+    SOURCES,
+    assert_same_run,
+    files,
+    final_return,
+    finish,
+    launch,
+    load,
+    released_folder,
+    tiny,
+    train,
+    words,
+)
 
 from common.harness.errors import TrainingError, UsageError
+from common.harness.flags import parse
 
 
 def test_a_sweep_survives_a_failure_resumes_and_skips(monkeypatch, capsys):
@@ -36,10 +57,94 @@ def test_a_sweep_survives_a_failure_resumes_and_skips(monkeypatch, capsys):
 
 def test_a_sweep_on_ray():
     pytest.importorskip("ray")
-    Path("fake.py").write_text("import os, sys; os.makedirs(sys.argv[2])")
+    Path("fake.py").write_text(
+        "import os, sys; os.makedirs(sys.argv[2]); assert not os.environ['CUDA_VISIBLE_DEVICES']"
+    )
     flags = dict(scripts="fake.py", env_ids="E", seeds=1, out="out", ray_address="local")
     status, out, err = finish(launch(ROOT / "benchmarks/sweep.py", flags))
     assert status == 0 and "1 done" in out and Path("out/E__fake__default__1/sweep.json").exists(), err
+
+
+def test_on_a_cluster_a_run_reserves_its_share_of_the_gpus():
+    def share(flags, **resources):
+        return sweep._gpu_share(resources, sweep.Job(Path(), Path(), flags))
+
+    assert [share([], CPU=16, GPU=2), share([], CPU=1, GPU=4), share([], CPU=8)] == [0.125, 1, 0]
+    assert share(["--no-cuda"], CPU=16, GPU=2) == 0
+
+
+@pytest.fixture
+def swept(monkeypatch, capsys):
+    """Sweeps `mine.py`, a copy of the GA, in this process. It returns the status and all that was printed."""
+    shutil.copy(ROOT / "ga_eps.py", "mine.py")
+
+    def call(command, **_):
+        monkeypatch.setattr(sys, "argv", command[1:])
+        module = sweep._load(Path(command[1]), Path(command[1]).read_text())
+        module.train(parse(module.Args))
+
+    def run(more="", variants=("default=",)):
+        flags = {k: v for k, v in tiny("ga_eps").items() if k not in ("env_id", "env_kwargs")}
+        flags = f"{' '.join(words(flags))} {more}"
+        status = sweep.main(sweep.Args((Path("mine.py"),), ("toy_envs:Toy-v0",), (1,), variants, flags, Path("out")))
+        return status, "".join(capsys.readouterr())
+
+    monkeypatch.setattr(sweep, "subprocess", SimpleNamespace(call=call))
+    return run
+
+
+def test_a_sweep_reuses_only_the_same_code_and_flags_and_the_report_keeps_the_rest_apart(swept):
+    assert "1 done" in swept("--mutation-std 0.5")[1]
+    before = files("out/toy_envs_Toy-v0__mine__default__1")
+    assert "0 done, 1 already finished" in swept("--mutation-std=5e-1 --crossover gene --eval-every 16")[1]
+    assert "__v2" in swept()[1]  # a flag dropped
+    assert "__v3" in swept("--mutation-std 0.5 --total-timesteps 60")[1]
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("CLIP = 5", "CLIP = 1"))
+    assert "__v4: done" in swept("--mutation-std 0.5")[1]
+    assert "0 done, 1 already finished" in swept("--mutation-std 0.5")[1]
+    assert files("out/toy_envs_Toy-v0__mine__default__1") == before
+    labels = report.grouped(report.read([Path("out")]))["toy_envs:Toy-v0"]
+    assert len(labels) == 4 and len({label.rpartition("code ")[2] for label in labels}) == 2
+    assert sum("--total-timesteps 60, --mutation-std 0.5, code" in label for label in labels) == 1
+
+
+def test_a_sweep_names_the_cause_of_bad_flags(swept):
+    status, printed = swept(variants=("typo=--mutation-sdt 1", "good="))
+    assert status == 1 and "1 done, 0 already finished, 1 failed" in printed
+    assert "--mutation-sdt" in printed and "─" not in printed
+    with pytest.raises(UsageError, match="variant odd: No closing quotation"):
+        swept(variants=("odd=--env-kwargs '{}",))
+
+
+def test_a_released_sweep_folder_is_still_finished():
+    folder = released_folder("trpo", "out/toy_envs_Toy-v0__trpo__default__1")
+    about = json.loads(Path(folder, "args.json").read_text())
+    for path in (Path("trpo.py"), Path(folder, "trpo.py")):
+        path.write_text(SOURCES["trpo"])
+    Path(folder, "sweep.json").write_text("[]")
+    flags = shlex.join(identity.words_of(about["args"]))
+    (job,) = sweep.plan(sweep.Args((Path("trpo.py"),), ("toy_envs:Toy-v0",), (1,), flags=flags, out=Path("out")))
+    assert job.finished and report.read([Path("out")])[0]["score"] == round(final_return(folder), 2)
+
+
+def test_the_report_separates_unlike_runs_and_counts_each_once(capsys):
+    train("trpo", "runs/a")
+    train("trpo", "runs/b", seed=2, eval_every=16, vector="sync", gamma=0.99)
+    train("trpo", "runs/c", seed=3, learning_rate=0.01)
+    train("trpo", "runs/d", {"length": 3})
+    Path("runs/other").mkdir()
+    Path("runs/other/args.json").write_text("[1]")
+    records = report.read([Path("runs")])
+    assert "runs/other: its args.json is not a run's" in capsys.readouterr().err
+    report.write(records, Path("new.jsonl"))
+    report.write([{k: v for k, v in run.items() if k != "code"} for run in records], Path("released.jsonl"))
+    lines = report.grouped(report.read([Path("released.jsonl"), Path("runs"), Path("new.jsonl"), Path("runs/a")]))
+    rate = load("trpo").Args.learning_rate
+    assert {label: [run["seed"] for run in runs] for label, runs in lines["toy_envs:Toy-v0"].items()} == {
+        f"trpo.py, --env-kwargs {{}}, --learning-rate {rate}": [1, 2],
+        "trpo.py, --env-kwargs {}, --learning-rate 0.01": [3],
+        f'trpo.py, --env-kwargs {{"length": 3}}, --learning-rate {rate}': [1],
+    }
 
 
 def test_the_report_has_every_finished_seed_and_reads_its_own_data(capsys):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import OFF_POLICY, files, load, resume, saved, spy, table, train
+from helpers import OFF_POLICY, files, load, play, resume, saved, spy, table, train
 
 from common.harness.env import Sizes
 from common.harness.errors import UsageError
@@ -42,6 +42,8 @@ SAME = {
     "index column": each_line(lambda n, line: f"{n - 1 if n else ''}\t{line}"),
     "title and blank lines": "My run, März\n\n".encode("cp1252") + LOG.replace("\n", "\n\t\t\n\n").encode(),
     "booleans": LOG.replace("\t0\t0.1", "\tFalse\t0.1").replace("\t1\t0.2", "\tTRUE\t0.2"),
+    "np.savetxt": "# " + each_line(lambda n, line: " ".join(line.split("\t")[2:])),
+    "np.savetxt with commas": "# " + each_line(lambda n, line: ",".join(line.split("\t")[2:])),
     "upper case": LOG.upper(),
     "quoted": each_line(lambda n, line: ",".join(f'"{cell}"' for cell in line.split("\t"))),
     "reordered": each_line(lambda n, line: "\t".join(line.split("\t")[::-1])),
@@ -50,6 +52,7 @@ SAME = {
     "repeated header": each_line(lambda n, line: line + ("\n" + LOG.splitlines()[0]) * (n == 1)),
 }
 REFUSED = {
+    "line 2 passes the limit of 1,000,350 characters": LOG.replace("0.125", "0" * 1_000_400),
     "line 2, column o_0: '0,5'.*decimal points": LOG.replace("\t", ";").replace(".", ","),
     "line 3, column r: nan": LOG.replace("\t-3\t", "\t\t"),
     "line 3, column o2_0: inf": LOG.replace("\t7\t", "\t1e39\t"),
@@ -148,3 +151,20 @@ def test_each_dimension_has_its_own_bounds_and_its_own_noise(name):
     np.testing.assert_allclose(agent.act(np.zeros((5000, 3)), stochastic=True).std(0), [0.1, 0.5], rtol=0.05)
     actions = agent.act(1e4 * np.random.default_rng(0).normal(size=(5000, 3)))
     assert (actions.min(0).tolist(), actions.max(0).tolist()) == ([-1, 10], [1, 20])
+
+
+@each_script
+def test_prefill_from_saved_trajectories(name):
+    play(name, train(name, "source", {"act": "matrix"}), episodes=3, save_trajectories="played.npz")
+    data = dict(np.load("played.npz"))
+    rows = saved(train(name, "run", {"act": "matrix"}, prefill="played.npz", total_timesteps=16))["state"]["buffer"]
+    first = np.column_stack([data["observations"], data["actions"].reshape(15, 4)])
+    last = np.column_stack([data["rewards"], data["next_observations"], data["terminated"]])
+    np.testing.assert_array_equal(rows["rows"][:15, :7], first)
+    np.testing.assert_array_equal(rows["rows"][:15, -5:], np.float32(last))
+    with pytest.raises(UsageError, match=r"`actions` has shape \(15, 2, 2\), and this run needs \(15, 2\)"):
+        train(name, "other", prefill="played.npz")
+    data["rewards"][3] = np.nan
+    np.savez("played.npz", **data)
+    with pytest.raises(UsageError, match="row 3 of `rewards`: nan"):
+        train(name, "other", {"act": "matrix"}, prefill="played.npz")

@@ -98,7 +98,7 @@ def test_going_back_sets_the_later_work_aside(name, way, capsys):
     resume(name, first if way == "named" else "run", total_timesteps=64)
     assert "set aside" in capsys.readouterr().err and saved("run")["step"] <= 64
     kept = files("run").values()
-    assert [path.name for path, content in before.items() if content not in kept] == ["args.json"]
+    assert {str(path) for path, content in before.items() if content not in kept} <= {"run/args.json", first}
     assert (np.diff(table("run/eval.tsv")["step"]) > 0).all()
 
 

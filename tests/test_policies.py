@@ -82,9 +82,8 @@ def test_a_warm_start_begins_at_the_saved_score_and_harms_nothing(name):
 def test_training_goes_on_from_the_loaded_weights(name):
     """With a step size of nearly 0, every copy of the weights must still be the source's at the end."""
     source = saved(train(name, "source", seed=3))["state"]
-    state = saved(
-        train(name, "run", init_from="source", learning_rate=1e-12, **{"max_kl": 1e-12} if name == "trpo" else {})
-    )["state"]
+    still = dict(max_kl=1e-12) if name == "trpo" else dict(learning_rate=1e-12)
+    state = saved(train(name, "run", init_from="source", **still))["state"]
     for copy in {"agent", "target"} & state.keys():
         for key in (key for key in source["agent"] if key.startswith("actor")):
             torch.testing.assert_close(state[copy][key], source["agent"][key], atol=1e-4, rtol=0)

@@ -3,6 +3,7 @@
 import copy
 import errno
 import json
+import math
 import os
 import tempfile
 import time
@@ -160,7 +161,10 @@ def read_flags(folder: Path, algorithm: str, required: bool) -> dict[str, Any] |
     path = folder / "args.json"
     try:
         if required or (folder.suffix == ".pt" and _names_a_checkpoint(folder)) or (folder / "checkpoint.pt").exists():
-            return dict(load_checkpoint(folder, algorithm)["args"])
+            checkpoint = load_checkpoint(folder, algorithm)
+            # A run that was saved without --raw-frames prepared the frames of ALE/ ids, and no others.
+            has_frames = math.prod(checkpoint["sizes"]["obs_shape"]) >= 36 * 36
+            return {"raw_frames": has_frames and "ALE/" not in checkpoint["args"]["env_id"], **checkpoint["args"]}
         if not path.exists():
             return None
         record = json.loads(path.read_text(encoding="utf-8"))

@@ -1,0 +1,75 @@
+"""Is my change better? Each line against a baseline, with bootstrap intervals that hold for a few seeds.
+
+Over tasks: the interquartile mean and the probability of improvement of Agarwal et al., Deep Reinforcement Learning at
+the Edge of the Statistical Precipice (arXiv 2108.13264).
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+Pair = tuple[np.ndarray, np.ndarray]  # one task's scores, (…, seeds): a line's, and the baseline's
+Statistic = Callable[[list[Pair]], np.ndarray]
+FEWEST_SEEDS = 3
+_REPLICATES = 10_000
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float  # of the 95% interval
+    high: float
+
+    def verdict(self, level: float = 0) -> str:
+        return "**better**" if self.low > level else "**worse**" if self.high < level else "the seeds cannot tell"
+
+
+def mean_difference(pairs: list[Pair]) -> np.ndarray:
+    return np.mean([ours.mean(-1) - theirs.mean(-1) for ours, theirs in pairs], axis=0)
+
+
+def interquartile_mean(tasks: list[np.ndarray]) -> np.ndarray:
+    """The mean of the middle half of all runs. Each task weighs the same, however many seeds it has."""
+    scores = np.concatenate(tasks, axis=-1)
+    order = scores.argsort(-1)
+    weights = np.concatenate([np.full(task.shape[-1], 1 / task.shape[-1] / len(tasks)) for task in tasks])[order]
+    upper = weights.cumsum(-1)
+    inside = upper.clip(0.25, 0.75) - (upper - weights).clip(0.25, 0.75)
+    return 2 * (inside * np.take_along_axis(scores, order, -1)).sum(-1)
+
+
+def iqm_difference(pairs: list[Pair]) -> np.ndarray:
+    return interquartile_mean([ours for ours, _ in pairs]) - interquartile_mean([theirs for _, theirs in pairs])
+
+
+def probability_of_improvement(pairs: list[Pair]) -> np.ndarray:
+    """That a run of the line beats one of the baseline, on a task drawn at random. A tie counts half."""
+    signs = [np.sign(ours[..., :, None] - theirs[..., None, :]).mean((-2, -1)) for ours, theirs in pairs]
+    return (1 + np.mean(signs, axis=0)) / 2
+
+
+def normalized(pair: Pair) -> Pair:
+    """From 0 for the task's worst run to 1 for its best, so that tasks can be pooled."""
+    both = np.concatenate(pair)
+    ours, theirs = ((scores - both.min()) / (np.ptp(both) or 1) for scores in pair)
+    return ours, theirs
+
+
+def estimate(statistic: Statistic, pairs: list[Pair], replicates: int = _REPLICATES) -> Estimate:
+    """A bootstrap that draws each task's and line's seeds anew, widened as Student's t widens the normal.
+
+    The plain bootstrap takes the spread of a few seeds for the true one, and its 95% is then nearer to 85%.
+    """
+    generator = np.random.default_rng(0)
+    groups = [scores for pair in pairs for scores in pair]
+    variances = np.array([scores.var(ddof=1) / len(scores) for scores in groups]) + 1e-30
+    degrees = variances.sum() ** 2 / (variances**2 / [len(scores) - 1 for scores in groups]).sum()  # Welch's
+    doubt = np.sqrt(degrees / generator.chisquare(degrees, (replicates, 1)))
+
+    def redraw(scores: np.ndarray) -> np.ndarray:
+        drawn = generator.choice(scores, (replicates, len(scores)))
+        widening = doubt * np.sqrt(len(scores) / (len(scores) - 1))
+        return drawn + (widening - 1) * (drawn.mean(1, keepdims=True) - scores.mean())
+
+    low, high = np.quantile(statistic([(redraw(ours), redraw(theirs)) for ours, theirs in pairs]), [0.025, 0.975])
+    return Estimate(float(statistic(pairs)), float(low), float(high))
