@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 from statistics import fmean, median
 
+import race
 import report
 import speed
 import tyro
@@ -54,7 +55,7 @@ def race_table(results: dict[str, list[dict]]) -> str:
     for racer, runs in results.items():
         seconds = "; ".join(f"{run['seconds']}" if run["step"] else f"not in {run['seconds']}" for run in runs)
         steps = "; ".join(f"{run['step']:,}" if run["step"] else "not reached" for run in runs)
-        lines.append(f"| {'SB3 PPO' if racer == 'sb3' else racer} | {seconds} | {steps} |")
+        lines.append(f"| {race.PEERS.get(racer, racer)} | {seconds} | {steps} |")
     return "\n".join(lines)
 
 
