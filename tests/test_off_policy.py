@@ -21,15 +21,22 @@ def test_the_noise_is_standard_normal_from_its_first_step_and_starts_afresh_with
     np.testing.assert_allclose(to_uniform(second[:, 0, 0]).sort().values, np.linspace(-1, 1, 20_000), atol=0.03)
 
 
+@pytest.mark.parametrize(("width", "rho"), [(1, 0.98), (3, 0.82), (6, 0), (1000, 0)])
+def test_the_warm_up_lasts_less_long_in_more_dimensions(width, rho):
+    noise = LastingNoise((30_000 // width, width), Args(warm_up_correlation=0.98))
+    draws = torch.stack([noise(warm_up=True).ravel() for _ in range(2)])
+    np.testing.assert_allclose(draws.cov(), [[1, rho], [rho, 1]], atol=0.03)
+
+
 @each_script
 def test_warm_up_is_uniform_and_lasts_within_an_episode_only(name):
     flags = dict(num_envs=50, total_timesteps=5000, learning_starts=5000, eval_every=0, checkpoint_every=0)
-    actions = table(train(name, "run", warm_up_correlation=0.6, **flags) / "experiences_log.txt")["a_1"]
+    actions = table(train(name, "run", warm_up_correlation=0.9, **flags) / "experiences_log.txt")["a_1"]
     np.testing.assert_allclose(np.sort(actions), np.linspace(10, 20, 5000), atol=0.4)
     episodes = actions.reshape(20, 5, 50)
     # Two uniform variables made from normal ones of correlation ρ have the correlation (6/π)·asin(ρ/2).
     within = np.corrcoef(episodes[:, :-1].ravel(), episodes[:, 1:].ravel())[0, 1]
-    assert within == pytest.approx(6 / np.pi * np.arcsin(0.3), abs=0.04)
+    assert within == pytest.approx(6 / np.pi * np.arcsin(0.7 / 2), abs=0.04)  # two dimensions: 1 − 3·0.1
     assert abs(np.corrcoef(episodes[:-1, -1].ravel(), episodes[1:, 0].ravel())[0, 1]) < 0.1
 
 
