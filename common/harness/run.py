@@ -158,7 +158,8 @@ class Run:
         if sizes.image:
             network = f"CNN on {'×'.join(map(str, sizes.obs_shape))}"
         else:
-            network = f"{getattr(kept.get('agent'), 'kind', 'MLP')} on {sizes.obs_dim:,} inputs"
+            kind = getattr(kept.get("agent"), "kind", "MLP")
+            network = f"{kind} on {sizes.obs_dim:,} input{'s' * (sizes.obs_dim > 1)}"
         actions = f"{sizes.act_dim:,} {'discrete' if sizes.discrete else 'continuous'} action"
         say(f"Network: {network}, for {actions}{'s' * (sizes.act_dim > 1)}.")
 
