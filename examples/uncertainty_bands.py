@@ -59,7 +59,9 @@ def main(out: Path = Path("uncertainty_bands.png")) -> None:
     top.fill_between(states, low, high, color="#56B4E9", alpha=0.4, label="80% of the dropout samples")
     top.plot(states, agent.actor(obs), color="#0072B2", label="the actor")
     top.plot(seen, actions, "k.", label="data")
-    top.set(ylabel="action", ylim=(-1.5, 1.05), title="What a network does not know: the data are in the grey stretches")
+    top.set(
+        ylabel="action", ylim=(-1.5, 1.05), title="What a network does not know: the data are in the grey stretches"
+    )
     top.legend(frameon=False, loc="lower center", ncols=3)
     middle.set(ylabel="spread of the samples", ylim=(0, None))
     middle.legend(frameon=False)

@@ -111,9 +111,8 @@ def compiled_and_eager_runs(name, capfd, **flags):
         train(name, "compiled", compile=True, **flags)
     lines = capfd.readouterr().err.splitlines()
     assert any(line.startswith("Compiling") for line in lines)
-    assert all(line.startswith(("Run folder", "Learning on", "Compiling", "step ", "experiences")) for line in lines), (
-        lines
-    )
+    expected = ("Run folder", "Learning on", "Network", "Compiling", "step ", "experiences")
+    assert all(line.startswith(expected) for line in lines), lines
     train(name, "eager", **flags)
     weights = [saved(folder)["state"]["agent"] for folder in ("compiled", "eager")]
     torch.testing.assert_close(*weights, atol=2e-4, rtol=1e-3)

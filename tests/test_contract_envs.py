@@ -156,5 +156,6 @@ def test_only_termination_stops_bootstrapping(name, end, value):
         estimate = agent(agent.observe(np.ones((1, 3))))[-1].item()
     else:
         flags |= dict(tau=0.5, total_timesteps=600, updates_per_step=0.5, batch_size=32, hidden_size=16)
+        flags |= dict(train_dropout=False) if name == "td3_uncertainty" else {}  # it biases so small a critic
         estimate = scalars(train(name, "run", env, **flags))["losses/qf1_values"][-1][1]
     assert estimate == pytest.approx(value, rel=0.1)

@@ -266,6 +266,7 @@ def test_somebody_elses_folder_is_left_alone(name):
 )
 def test_a_missing_extra_is_named(name, module, flags, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(gym.registry, "ALE/Pong-v5", raising=False)  # an earlier test may have imported the games
     with pytest.raises(UsageError, match=f"`{extra}` extra"):
         train(name, "run", **flags)
     assert os.listdir() == []

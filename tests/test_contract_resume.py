@@ -76,7 +76,7 @@ def test_a_signal_saves_and_prints_the_command(name, number, capsys):
 @one_script
 def test_a_folder_that_is_moved_under_a_live_run(name):
     at_step(60, lambda: os.rename("run", "moved"))
-    with pytest.raises(TrainingError, match="cannot write run/checkpoint.pt"):
+    with pytest.raises(TrainingError, match="cannot write run/(best|checkpoint).pt"):
         train(name, "run")
     assert_same_run(resume(name, "moved"), train(name, "whole"))
 

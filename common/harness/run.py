@@ -16,16 +16,10 @@ from typing import Any, Self, SupportsFloat
 import numpy as np
 import torch
 
+from common.harness._kept import load_policy, load_state, policy_of, state_of
 from common.harness._progress import Progress
 from common.harness._signals import Signals
-from common.harness.checkpoint import (
-    _out_of_memory,
-    _set_aside,
-    load_checkpoint,
-    load_weights,
-    portable,
-    save_checkpoint,
-)
+from common.harness.checkpoint import _out_of_memory, _set_aside, load_checkpoint, save_checkpoint
 from common.harness.device import get_random_state, pick_device, seed_everything, set_random_state
 from common.harness.env import Sizes
 from common.harness.errors import TrainingError, UsageError, import_extra, say
@@ -43,8 +37,6 @@ from common.harness.play import Policy, _success_rate, check_rendering, check_si
 from common.logger import Episode, Logger
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_WEIGHTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
-_POLICY = ("agent", "scaler")  # the kept objects that best.pt holds and a warm start takes
 
 
 class _Stopped(BaseException):
@@ -106,12 +98,7 @@ class Run:
             return False
         checkpoint = load_checkpoint(self._args.init_from, self._algorithm)
         check_sizes(Sizes(**checkpoint["sizes"]), agent.sizes, self._args)
-        state = checkpoint["state"]
-        weights = dict(agent.named_parameters())  # all of which must be there; statistics that are not start afresh
-        ours = {name: value for name, value in agent.state_dict().items() if name not in weights}
-        load_weights(agent, ours | {k: v for k, v in state["agent"].items() if k in ours or k in weights})
-        if scaler and "scaler" in state:  # its statistics, and not the other run's unfinished episodes
-            load_weights(scaler, state["scaler"] | {"_extra_state": scaler.get_extra_state()})
+        load_policy(agent, scaler, checkpoint["state"])
         say(f"Starting from {self._args.init_from}, at its step {checkpoint['step']:,}.")
         self._unevaluated = True
         return True
@@ -258,7 +245,7 @@ class Run:
             line += f", success rate {rate:.0%}"
         say(line)
         if "agent" in self._kept and (not self._best or mean >= self._best["mean_return"]):
-            state = copy.deepcopy(self._state(name for name in _POLICY if name in self._kept))
+            state = copy.deepcopy(policy_of(self._kept, self.step))
             self._best = {"step": self.step, "mean_return": mean, "state": state}
             self._save_best()
 
@@ -272,15 +259,6 @@ class Run:
             say(f"Stopped and saved at step {self.step:,}. To go on: {shlex.join(command)}")
             sys.exit(128 + stop)
 
-    def _state(self, names: Iterable[str]) -> dict[str, Any]:
-        state = {}
-        for name in names:
-            kept = self._kept[name]
-            state[name] = portable(kept if isinstance(kept, torch.Tensor) else kept.state_dict(), name)
-            if isinstance(kept, _WEIGHTS) and not _finite(state[name]):
-                raise TrainingError(f"non-finite {name} at step {self.step}: scale the rewards or lower the step size")
-        return state
-
     def _write(self, name: str, content: dict[str, Any]) -> None:
         about = {"args": dataclasses.asdict(self._args), "sizes": dataclasses.asdict(self._sizes)}
         save_checkpoint(self.folder / name, {"algorithm": self._algorithm, **about, **content})
@@ -288,7 +266,7 @@ class Run:
     def _save(self) -> None:
         with self._signals.patience():
             checkpoint = {
-                "state": self._state(self._kept),
+                "state": state_of(self._kept, self.step),
                 "step": self.step,
                 "stride": self._stride,
                 "seconds": self.seconds,
@@ -313,14 +291,7 @@ class Run:
         if "logs" not in checkpoint:
             raise UsageError(f"{self._source} holds only a policy: use --init-from, or --resume {self.folder}")
         check_sizes(Sizes(**checkpoint["sizes"]), self._sizes, self._args)
-        for name, kept in self._kept.items():
-            if (state := checkpoint["state"].get(name)) is None:
-                if isinstance(kept, torch.Tensor) or kept.state_dict():
-                    say(f"The checkpoint has no `{name}`: it starts afresh.")
-            elif isinstance(kept, _WEIGHTS):
-                load_weights(kept, state)
-            else:
-                kept.load_state_dict(state)
+        load_state(self._kept, checkpoint["state"])
         set_random_state(checkpoint["random"], self.device)
         self.step, self._stride = checkpoint["step"], checkpoint["stride"]
         self._started -= checkpoint["seconds"]
@@ -328,9 +299,3 @@ class Run:
         self._successes.extend(checkpoint.get("successes", ()))
         self._best = copy.deepcopy(checkpoint.get("best"))  # or it would hold on to the mapped file
         return dict(checkpoint["logs"])
-
-
-def _finite(state: Any) -> bool:
-    if isinstance(state, dict):
-        return all(map(_finite, state.values()))
-    return not isinstance(state, torch.Tensor) or bool(state.isfinite().all())

@@ -1,0 +1,52 @@
+"""The objects that a run keeps, into a checkpoint's `state` and out of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from common.harness.checkpoint import load_weights, portable
+from common.harness.errors import TrainingError, say
+
+_WEIGHTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
+
+
+def state_of(objects: Mapping[str, Any], step: int) -> dict[str, Any]:
+    state = {}
+    for name, kept in objects.items():
+        state[name] = portable(kept if isinstance(kept, torch.Tensor) else kept.state_dict(), name)
+        if isinstance(kept, _WEIGHTS) and not _finite(state[name]):
+            raise TrainingError(f"non-finite {name} at step {step}: scale the rewards or lower the step size")
+    return state
+
+
+def policy_of(objects: Mapping[str, Any], step: int) -> dict[str, Any]:
+    """The part of the state that best.pt holds and a warm start takes."""
+    return state_of({name: objects[name] for name in ("agent", "scaler") if name in objects}, step)
+
+
+def load_state(objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    for name, kept in objects.items():
+        if state.get(name) is None:
+            if isinstance(kept, torch.Tensor) or kept.state_dict():
+                say(f"The checkpoint has no `{name}`: it starts afresh.")
+        elif isinstance(kept, _WEIGHTS):
+            load_weights(kept, state[name])
+        else:
+            kept.load_state_dict(state[name])
+
+
+def load_policy(agent: torch.nn.Module, scaler: torch.nn.Module | None, state: Mapping[str, Any]) -> None:
+    """Another run's policy. It must have all the weights; statistics that it lacks start afresh."""
+    weights = dict(agent.named_parameters())
+    statistics = {name: value for name, value in agent.state_dict().items() if name not in weights}
+    theirs = {name: value for name, value in state["agent"].items() if name in statistics or name in weights}
+    load_weights(agent, statistics | theirs)
+    if scaler and "scaler" in state:  # its statistics, and not the other run's unfinished episodes
+        load_weights(scaler, state["scaler"] | {"_extra_state": scaler.get_extra_state()})
+
+
+def _finite(state: Any) -> bool:
+    if isinstance(state, dict):
+        return all(map(_finite, state.values()))
+    return not isinstance(state, torch.Tensor) or bool(state.isfinite().all())
