@@ -8,6 +8,7 @@ import re
 import runpy
 import sys
 
+import gymnasium as gym
 import pytest
 import torch
 from helpers import (

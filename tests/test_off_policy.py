@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import OFF_POLICY, final_return, load, saved, table, train
 
+from common.stats import RunningUnits
 from td3_uncertainty import Args, LastingNoise, to_uniform
 
 each_script = pytest.mark.parametrize("name", OFF_POLICY)
@@ -73,3 +74,30 @@ def test_the_statistics_count_each_transition_once_and_prefilled_ones_too(name):
     torch.testing.assert_close(agent.obs_units.mean, counted[:, :3].mean(0))
     torch.testing.assert_close(agent.obs_units.spread, counted[:, :3].std(0, correction=0))
     torch.testing.assert_close(agent.reward_units.spread[0], counted[:, -5].square().mean().sqrt())
+
+
+@each_script
+def test_rewards_that_grow_do_not_inflate_what_the_critics_have_learned(name):
+    flags = dict(env_id="toy_envs:Units-v0", learning_rate=1e-12, keep_checkpoints=True)
+    folder = train(name, "run", dict(growth=1.1), **flags)
+    inputs, values, units = torch.randn(7, 5), [], []
+    for step in (32, 96):
+        state = torch.load(folder / f"checkpoint_{step}.pt")["state"]
+        agent, raw = load(name).load_agent(folder), []
+        units.append(state["agent"]["reward_units.spread"])
+        for role in ("agent", "target"):
+            agent.load_state_dict(state[role])
+            critics = [agent.critic] if name == "ddpg_replay" else agent.critics
+            raw += [units[-1] * critic(inputs) for critic in critics]
+        values.append(torch.cat(raw))
+    assert units[1] > 5 * units[0]
+    torch.testing.assert_close(values[1], values[0], rtol=1e-3, atol=1e-5)
+
+
+@each_script
+def test_the_first_reward_after_only_zeros_leaves_the_critics_alone(name):
+    units, critic = RunningUnits(1, centred=False), load(name).mlp(2, 1, 4)
+    before = critic(torch.ones(2))
+    for reward in (0, 1e-9):
+        load(name).update_reward_units(units, torch.full((3, 1), reward * 1.0), [critic])
+    assert units.spread < 1e-9 and critic(torch.ones(2)) == before

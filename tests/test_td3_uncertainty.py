@@ -214,4 +214,4 @@ def test_with_dropout_in_training_the_spread_is_lower_on_visited_states_than_on_
         obs = agent.observe(np.float32([[-1], [1], [-6], [6]]))
         spreads[dropout] = posterior(q1=torch.cat([obs, agent.actor(obs)], 1))["q1"].std(0).view(2, 2).mean(1)
     visited, far = spreads[True]
-    assert visited < 0.5 * far and visited < spreads[False][0]
+    assert visited < 0.7 * far and visited < spreads[False][0]

@@ -131,8 +131,8 @@ class Units(gym.Env):
     observation_space = Box(-np.inf, np.inf, (3,))
     action_space = Box(-1, 1, (2,))
 
-    def __init__(self, obs_unit=1, reward_unit=1):
-        self.obs_unit, self.reward_unit = obs_unit, reward_unit
+    def __init__(self, obs_unit=1, reward_unit=1, growth=1):
+        self.obs_unit, self.reward_unit, self.growth = obs_unit, reward_unit, growth
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
@@ -145,6 +145,7 @@ class Units(gym.Env):
 
     def step(self, action):
         self.count += 1
+        self.reward_unit *= self.growth
         reward = -self.reward_unit * float(action[0] - self.target[0]) ** 2
         return self.observe(), reward, False, self.count == 10, {}
 
