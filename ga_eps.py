@@ -551,6 +551,14 @@ def check(args: Args, sizes: harness.Sizes) -> None:
         raise harness.UsageError("--num-leaders must be from 2 (the champion and a challenger) to --num-parents")
     if args.total_timesteps < len(plan(0, 0, args)):
         raise harness.UsageError(f"--total-timesteps {args.total_timesteps} is less than one generation's episodes")
+    if args.crossover == "none":
+        harness.note_idle(args, "with --crossover none", "crossover_eta")
+    if args.policy == "linear":
+        harness.note_idle(args, "without --policy mlp", "hidden_size")
+    if sizes.discrete:
+        harness.note_idle(args, "on Discrete actions", "action_noise", "box_epsilon")
+    elif not args.box_epsilon:
+        harness.note_idle(args, "without --box-epsilon", "start_e", "end_e", "exploration_fraction")
 
 
 def train(args: Args) -> Path:

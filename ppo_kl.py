@@ -460,6 +460,12 @@ def make_optimizer(agent: Agent, device: torch.device, args: Args) -> torch.opti
 
 def check(args: Args) -> None:
     harness.check_batch(args)
+    if not args.kl_penalty:
+        harness.note_idle(args, "with --no-kl-penalty", "kl_coef", "target_kl")
+    if not (args.clip or args.clip_vloss):
+        harness.note_idle(args, "with --no-clip", "clip_coef")
+    if not args.critic:
+        harness.note_idle(args, "with --no-critic", "gae_lambda", "vf_coef", "clip_vloss")
 
 
 def train(args: Args) -> Path:
