@@ -73,27 +73,21 @@ class RunningUnits(torch.nn.Module):
 
     Centred, that is (x − mean)/std within ±10; otherwise x over its root mean square. Nothing is added to the spread,
     which would be large in some units. Until its first update, and if it is not `enabled`, it changes nothing.
-
-    Which columns vary most says something about a task, so centred columns keep their sizes beside each other: each is
-    multiplied by its std over the geometric mean of all, held within a factor of `spread_limit` from 1.
     """
 
     count: torch.Tensor
     mean: torch.Tensor
     var: torch.Tensor
     spread: torch.Tensor
-    gain: torch.Tensor
 
-    def __init__(self, width: int, enabled: bool = True, centred: bool = True, spread_limit: float = 1.0) -> None:
+    def __init__(self, width: int, enabled: bool = True, centred: bool = True) -> None:
         super().__init__()
         self.enabled = enabled
         self.centred = centred
-        self.spread_limit = spread_limit
         self.register_buffer("count", torch.tensor(0), persistent=enabled)
         self.register_buffer("mean", torch.zeros(width), persistent=enabled)
         self.register_buffer("var", torch.zeros(width), persistent=enabled)
         self.register_buffer("spread", torch.ones(width), persistent=enabled)
-        self.register_buffer("gain", torch.ones(width), persistent=enabled and centred)
 
     def update(self, rows: torch.Tensor) -> None:
         if not self.enabled:
@@ -108,16 +102,9 @@ class RunningUnits(torch.nn.Module):
             var = rows.square().mean(0)
         self.var.lerp_(var, share)
         self.spread.copy_(self.var.sqrt().masked_fill(self.var == 0, 1))
-        if self.centred:
-            self.gain.copy_(self._relative_spreads().clamp(1 / self.spread_limit, self.spread_limit))
-
-    def _relative_spreads(self) -> torch.Tensor:
-        """Each column's spread over the geometric mean of all. A constant column has no say in that, and gets 1."""
-        logs = self.spread.log().masked_fill(self.var == 0, torch.nan)
-        return (logs - logs.nanmean()).exp().nan_to_num(1)
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         if self.enabled and self.centred:
             normalised = (rows - self.mean) / self.spread
-            return (self.gain * normalised.clamp(-10, 10)).where(self.count > 0, rows)
+            return normalised.clamp(-10, 10).where(self.count > 0, rows)
         return rows / self.spread

@@ -21,16 +21,6 @@ def test_the_running_return_spans_rollouts_and_stops_at_an_episodes_end():
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
-def test_columns_keep_their_sizes_beside_each_other_up_to_the_limit(unit):
-    std = torch.tensor([2, 4, 9 / 4000, 4500, 0])  # the geometric mean of those that vary is 3
-    rows = unit * torch.stack([-std, std])
-    units = RunningUnits(5, spread_limit=5)
-    units.update(rows)
-    np.testing.assert_allclose(units(rows)[1], [2 / 3, 4 / 3, 1 / 5, 5, 0], rtol=1e-5)
-    np.testing.assert_allclose(units(99 * rows)[1], 10 * units(rows)[1], rtol=1e-5)
-
-
-@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
 def test_running_units_are_numpys_on_all_the_data_in_any_unit(unit):
     rows = unit * (torch.randn(200, 3) * torch.tensor([1, 4, 0]) + torch.tensor([2, -1, 3]))
     centred, scaled = RunningUnits(3), RunningUnits(3, centred=False)

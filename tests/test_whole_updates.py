@@ -218,11 +218,10 @@ def off_policy_problem(script, args):
 
 def in_other_units(agent, batch):
     """The raw batch of which `batch` is the normalised form, by statistics that are given to the agent."""
-    mean, std = torch.tensor([3.0, -70, 0.1]), torch.tensor([20.0, 40, 10])
+    mean, std = torch.tensor([3.0, -70, 0.1]), torch.tensor([2.0, 30, 0.01])
     agent.obs_units.update(torch.stack([mean - std, mean + std]))
     agent.reward_units.update(torch.tensor([[1.0], [7]]))  # a root mean square of 5
-    unit = 20  # their geometric mean, which they share since none is far from it
-    return batch._replace(obs=mean + unit * batch.obs, next_obs=mean + unit * batch.next_obs, rewards=5 * batch.rewards)
+    return batch._replace(obs=mean + std * batch.obs, next_obs=mean + std * batch.next_obs, rewards=5 * batch.rewards)
 
 
 def thinned(network, dropout, inputs):
