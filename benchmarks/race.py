@@ -22,6 +22,7 @@ import tyro
 
 ROOT = Path(__file__).resolve().parent.parent
 ENV_ID, GOAL, WINDOW = "Hopper-v4", 1500, 20
+MAX_SECONDS = 1200
 PEERS = {"sb3": "SB3 PPO", "sb3-tuned": "SB3 PPO, tuned", "sbx": "SBX PPO", "sbx-tuned": "SBX PPO, tuned"}
 # RL Zoo's hyperparams/ppo.yml, for Hopper-v4. It also normalises observations and rewards.
 ZOO = dict(n_steps=512, batch_size=32, n_epochs=5, gamma=0.999, gae_lambda=0.99, learning_rate=9.80828e-5)
@@ -67,7 +68,7 @@ def race(racer: str, seed: int) -> dict[str, int | None]:
             command = ["-W", "ignore", __file__, "peer", racer, folder, str(seed)]
         start, step, running = time.perf_counter(), None, True
         with subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL) as process:
-            while step is None and running:
+            while step is None and running and time.perf_counter() - start < MAX_SECONDS:
                 time.sleep(1)
                 running = process.poll() is None
                 step = arrival(Path(folder, "episodes.tsv"))
@@ -82,7 +83,7 @@ def main(
     seeds: tuple[int, ...] = (1, 2, 3),
     out: Path = ROOT / "benchmarks/results/race.json",
 ) -> None:
-    """Race one after another. A `step` of null in the output means that the goal was not reached in 1M steps."""
+    """Race one after another. A `step` of null in the output: no arrival within 1M steps and MAX_SECONDS."""
     results = json.loads(out.read_text()) if out.exists() else {}
     for racer in racers:
         results[racer] = [race(racer, seed) for seed in seeds]
