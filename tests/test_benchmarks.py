@@ -176,6 +176,11 @@ def test_the_race_ends_when_twenty_episodes_average_the_goal():
     assert race.arrival(Path("episodes.tsv")) == 31 + 15
 
 
+def test_a_racer_that_is_out_of_time_has_not_arrived(monkeypatch):
+    monkeypatch.setattr(race, "MAX_SECONDS", 0.5)
+    assert race.race("trpo.py", 1)["step"] is None
+
+
 def test_every_script_has_a_speed_row_and_the_docs_tables_are_the_datas():
     assert {row.script for _, rows in speed.GROUPS.values() for row in rows} == set(SHIPPED) == set(publish.SCRIPTS)
     for page, text in publish.pages().items():
