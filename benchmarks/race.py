@@ -1,7 +1,7 @@
 """Seconds to reach a training return of 1,500 on Hopper-v4: our on-policy scripts, and the PPO of SB3 and of SBX.
 
-    python benchmarks/race.py                      # everything; run it on an idle machine
-    python benchmarks/race.py --racers trpo.py     # one racer; the other rows are kept
+    python benchmarks/race.py                               # everything; run it on an idle machine
+    python benchmarks/race.py --racers trpo.py --seeds 2    # one run; the other results are kept
 
 A racer has arrived when its last 20 training episodes average 1,500. The clock starts with the process, so it includes
 imports and compilation (from torch's cache, if that is warm). Ours have their defaults; a peer has its own, or as
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -85,9 +86,11 @@ def main(
 ) -> None:
     """Race one after another. A `step` of null in the output: no arrival within 1M steps and MAX_SECONDS."""
     results = json.loads(out.read_text()) if out.exists() else {}
-    for racer in racers:
-        results[racer] = [race(racer, seed) for seed in seeds]
-        print(racer, results[racer], flush=True)
+    for seed, racer in product(seeds, racers):  # in turns, so that a machine's slow spell is not all one racer's
+        result = race(racer, seed)
+        print(racer, result, flush=True)
+        others = [run for run in results.get(racer, []) if run["seed"] != seed]
+        results[racer] = sorted([*others, result], key=lambda run: run["seed"])
         out.write_text(json.dumps(results, indent=1) + "\n")
 
 

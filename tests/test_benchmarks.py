@@ -181,6 +181,21 @@ def test_a_racer_that_is_out_of_time_has_not_arrived(monkeypatch):
     assert race.race("trpo.py", 1)["step"] is None
 
 
+def test_a_race_keeps_the_other_seeds_and_what_it_finished_before_an_interruption(monkeypatch):
+    def finish_seed_two_only(racer, seed):
+        if seed != 2:
+            raise KeyboardInterrupt
+        return {"seed": seed, "seconds": 7}
+
+    out = Path("race.json")
+    out.write_text(json.dumps({"sb3": [{"seed": seed, "seconds": 99} for seed in (1, 2, 3)]}))
+    monkeypatch.setattr(race, "race", finish_seed_two_only)
+    with pytest.raises(KeyboardInterrupt):
+        race.main(("sb3", "sbx"), (2, 3), out)
+    seconds = {racer: [run["seconds"] for run in runs] for racer, runs in json.loads(out.read_text()).items()}
+    assert seconds == {"sb3": [99, 7, 99], "sbx": [7]}
+
+
 def test_every_script_has_a_speed_row_and_the_docs_tables_are_the_datas():
     assert {row.script for _, rows in speed.GROUPS.values() for row in rows} == set(SHIPPED) == set(publish.SCRIPTS)
     for page, text in publish.pages().items():
