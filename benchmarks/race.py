@@ -62,7 +62,7 @@ def arrival(table: Path) -> int | None:
     return next((int(rows[end - 1][0]) for end in ends), None)
 
 
-def race(racer: str, seed: int) -> dict[str, int | None]:
+def race(racer: str, seed: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         command = [str(ROOT / racer), "--env-id", ENV_ID, "--seed", str(seed), "--run-dir", folder, "--no-cuda"]
         if racer in PEERS:
