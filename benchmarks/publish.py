@@ -53,7 +53,7 @@ def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
 def race_table(results: dict[str, list[dict]]) -> str:
     lines = ["| | Seconds, seed by seed | Steps, seed by seed |", "|---|---|---|"]
     for racer, runs in results.items():
-        seconds = "; ".join(f"{run['seconds']}" if run["step"] else f"not in {run['seconds']}" for run in runs)
+        seconds = "; ".join(f"{run['seconds']}" if run["step"] else f"not in {run['seconds']:,}" for run in runs)
         steps = "; ".join(f"{run['step']:,}" if run["step"] else "not reached" for run in runs)
         lines.append(f"| {race.PEERS.get(racer, racer)} | {seconds} | {steps} |")
     return "\n".join(lines)
@@ -69,8 +69,7 @@ def pages() -> dict[Path, str]:
         scripts = [[run for run in sets[name] if run["script"] == f"{script}.py"] for script in SCRIPTS]
         tables[f"{name}_compared"] = "\n\n".join(report.comparison(runs, baseline) for runs in scripts if runs)
     tables |= {"speed": speed.markdown(speeds), "overview": overview(sets["scores"], speeds)}
-    if (RESULTS / "race.json").exists():
-        tables["race"] = race_table(json.loads((RESULTS / "race.json").read_text()))
+    tables |= {path.stem: race_table(json.loads(path.read_text())) for path in RESULTS.glob("race*.json")}
     block = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
     return {
         page: block.sub(lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->", page.read_text(encoding="utf-8"))
