@@ -17,7 +17,6 @@ from helpers import (
     ENVIRON,
     ROOT,
     SHIPPED,
-    SOURCES,
     assert_same_run,
     files,
     final_return,
@@ -25,6 +24,7 @@ from helpers import (
     launch,
     load,
     released_folder,
+    sources,
     tiny,
     train,
     words,
@@ -120,7 +120,7 @@ def test_a_released_sweep_folder_is_still_finished():
     folder = released_folder("trpo", "out/toy_envs_Toy-v0__trpo__default__1")
     about = json.loads(Path(folder, "args.json").read_text())
     for path in (Path("trpo.py"), Path(folder, "trpo.py")):
-        path.write_text(SOURCES["trpo"])
+        path.write_text(sources()["trpo"])
     Path(folder, "sweep.json").write_text("[]")
     flags = shlex.join(identity.words_of(about["args"]))
     (job,) = sweep.plan(sweep.Args((Path("trpo.py"),), ("toy_envs:Toy-v0",), (1,), flags=flags, out=Path("out")))

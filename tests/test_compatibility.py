@@ -1,6 +1,6 @@
 """What was released keeps working: its scripts, flags, signatures and run folders.
 
-The archive is `git archive` of the released scripts and `common/`. Like the run folders beside it, it is never redone:
+An archive is `git archive` of a release's scripts and `common/`. Like the run folders beside it, it is never redone:
 a later release adds its own.
 """
 
@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    RELEASES,
     SHIPPED,
-    SOURCES,
     load,
     play,
     released,
@@ -23,6 +23,7 @@ from helpers import (
     resume,
     saved,
     scalars,
+    sources,
     spy,
     table,
     tiny,
@@ -30,6 +31,7 @@ from helpers import (
 )
 
 each_script = pytest.mark.parametrize("name", SHIPPED)
+each_release = pytest.mark.parametrize("release", RELEASES)
 
 
 def assert_accepts_the_same(definition, function):
@@ -45,6 +47,8 @@ def assert_accepts_the_same(definition, function):
 
 def assert_still_there(definitions, owner):
     for node in definitions:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            assert all(hasattr(owner, name) for name in ast.literal_eval(node.value))
         if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
             assert node.targets[0].id.startswith("_") or hasattr(owner, node.targets[0].id), node.targets[0].id
         if not isinstance(node, ast.FunctionDef | ast.ClassDef) or (node.name[0] == "_" and node.name != "__init__"):
@@ -58,28 +62,32 @@ def assert_still_there(definitions, owner):
             assert_accepts_the_same(node, today)
 
 
-@pytest.mark.parametrize("module", SOURCES)
-def test_released_names_accept_their_released_arguments(module):
-    assert_still_there(ast.parse(SOURCES[module]).body, load(module))
+@each_release
+def test_released_names_accept_their_released_arguments(release):
+    for module, source in sources(release).items():
+        if "._" not in module:
+            assert_still_there(ast.parse(source).body, load(module))
 
 
+@each_release
 @each_script
-def test_released_flags_keep_their_types_and_choices(name):
+def test_released_flags_keep_their_types_and_choices(name, release):
     def flags(module):
         return {field.name for field in dataclasses.fields(module.Args)}
 
-    old, today = (get_type_hints(module.Args) for module in (released(name), load(name)))
-    assert set(saved(released_folder(name, "run"))["args"]) <= flags(load(name))
-    for flag in flags(released(name)):
+    old, today = (get_type_hints(module.Args) for module in (released(name, release), load(name)))
+    assert set(saved(released_folder(name, "run", release))["args"]) <= flags(load(name))
+    for flag in flags(released(name, release)):
         if get_origin(old[flag]) is Literal:
             assert set(get_args(old[flag])) <= set(get_args(today[flag])), flag
         else:
             assert old[flag] == today[flag], flag
 
 
+@each_release
 @each_script
-def test_a_released_script_trains_resumes_and_plays(name):
-    script = released(name)
+def test_a_released_script_trains_resumes_and_plays(name, release):
+    script = released(name, release)
     known = {field.name for field in dataclasses.fields(script.Args)}
     flags = {flag: value for flag, value in tiny(name, run_dir="run").items() if flag in known}
     script.train(script.Args(**flags))
@@ -90,9 +98,10 @@ def test_a_released_script_trains_resumes_and_plays(name):
     assert play(name, "run", episodes=2) == returns
 
 
+@each_release
 @each_script
-def test_format_1_still_opens(name, monkeypatch):
-    assert saved(released_folder(name, "run"))["format"] == 1
+def test_format_1_still_opens(name, release, monkeypatch):
+    assert saved(released_folder(name, "run", release))["format"] == 1
     assert np.mean(play(name, "run", episodes=2)) == pytest.approx(table("run/eval.tsv")["mean_return"][-1], abs=1e-3)
     before, notices = table("run/episodes.tsv")["return"], spy(monkeypatch, load("common.run"), "say")
     after = table(resume(name, "run", total_timesteps=160) / "episodes.tsv")["return"]
@@ -100,14 +109,15 @@ def test_format_1_still_opens(name, monkeypatch):
     assert not any("afresh" in arguments[0] for arguments, _ in notices)
 
 
+@each_release
 @each_script
-def test_a_released_run_goes_on_as_the_algorithm_that_it_was(name, monkeypatch):
+def test_a_released_run_goes_on_as_the_algorithm_that_it_was(name, release, monkeypatch):
     """Today's script and the released one go on from the same folder, twice, and agree, but for corrected faults."""
-    for correction in ("rescale", "void_failed_record"):
+    for correction in ("rescale", "void_failed_record") if release == "98fdcc2" else ():
         monkeypatch.setattr(load("ga_eps"), correction, lambda *_: None)
-    script = released(name)
+    script = released(name, release)
     for folder, module in (("then", script), ("now", load(name))):
-        released_folder(name, folder)
+        released_folder(name, folder, release)
         for budget in (128, 192):
             module.train(module.Args(resume=folder, total_timesteps=budget))
     then, now = saved("then")["state"], saved("now")["state"]
