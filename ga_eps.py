@@ -20,14 +20,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, SupportsFloat
+from typing import Annotated, Any, Literal, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from common import harness
-from common.harness import Count, Fraction, NonNegative, Positive, Whole
+from common.harness import AtMost, Count, Fraction, NonNegative, Positive, Whole
 from common.stats import RunningStats
 
 ALGORITHM = "ga_eps"
@@ -36,9 +36,9 @@ ALGORITHM = "ga_eps"
 @dataclass
 class Args(harness.RunArgs):
     # Breeding
-    num_parents: Count = 10
+    num_parents: Annotated[Count, AtMost(100_000)] = 10
     """μ, the survivors of a generation"""
-    num_children: Count = 32
+    num_children: Annotated[Count, AtMost(100_000)] = 32
     """λ, the children of a generation"""
     crossover: Literal["gene", "genome", "none"] = "gene"
     """a β for each gene, which is taken from either side; one β for the genome; or a copy of one parent"""
@@ -56,11 +56,11 @@ class Args(harness.RunArgs):
     """Σ r_t, or Σ (t + 1)·r_t, which favours late reward"""
     survival_bonus: float = 0.0
     """what the environment pays just for staying alive; it is taken off each reward for fitness only"""
-    child_episodes: Count = 1
+    child_episodes: Annotated[Count, AtMost(10_000)] = 1
     """episodes that each child plays"""
     num_leaders: Count = 3
     """parents that are played again in every generation: the champion and its challengers"""
-    leader_episodes: Count = 3
+    leader_episodes: Annotated[Count, AtMost(10_000)] = 3
     """episodes that each of them plays"""
 
     # Exploration in rollouts
@@ -78,7 +78,7 @@ class Args(harness.RunArgs):
     # Policy
     policy: Literal["linear", "mlp"] = "linear"
     """the network; on images it sits on top of a small CNN"""
-    hidden_size: Count = 32
+    hidden_size: Annotated[Count, AtMost(16_384)] = 32
     """units in each of the MLP's two hidden layers"""
     norm_obs: bool = True
     """normalise observations by statistics that the whole population shares"""

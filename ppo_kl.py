@@ -12,11 +12,10 @@ Schulman, Wolski, Dhariwal, Radford and Klimov, Proximal Policy Optimization Alg
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ from torch import Tensor, nn
 
 from common import harness
 from common.gae import gae
-from common.harness import Count, Fraction, NonNegative, Positive
+from common.harness import AtMost, Count, Fraction, NonNegative, Positive
 from common.stats import RewardScaler, RunningStats, explained_variance
 
 ALGORITHM = "ppo_kl"
@@ -71,7 +70,7 @@ class Args(harness.VectorArgs):
     # Rollouts
     num_envs: Count = 16
     """environments stepped side by side"""
-    num_steps: Count = 128
+    num_steps: Annotated[Count, AtMost(10_000_000)] = 128
     """steps of each environment in a rollout"""
     gamma: Fraction = 0.99
     """the discount factor"""
@@ -87,9 +86,9 @@ class Args(harness.VectorArgs):
     """the bound on a scaled reward"""
 
     # Networks
-    hidden_size: Count = 64
+    hidden_size: Annotated[Count, AtMost(16_384)] = 64
     """units in each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Annotated[Count, AtMost(1_000)] = 2
     """hidden layers in the actor and in the critic"""
     init_log_std: float = -0.5
     """log σ at the start"""
@@ -99,12 +98,6 @@ class Args(harness.VectorArgs):
     """make log σ an output of the actor instead of a free parameter"""
     critic: bool = True
     """learn V(s); without it the advantage is the discounted return"""
-
-    # What --init-from takes from the run that it starts from
-    NETWORK: ClassVar[tuple[str, ...]] = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")
-    NETWORK += ("activation", "state_dependent_std", "critic")
-    # What a run that was saved without this flag goes on with
-    WHEN_UNSAVED = {"critic_learning_rate": 0.0}
 
     def worth_compiling(self) -> bool:
         """Unless --compile or --no-compile is given, compile where the run has gradient steps enough to repay it."""
@@ -286,6 +279,7 @@ class Agent(nn.Module):
             self.obs_stats.update(obs)
         return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
+    @harness.replayed
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(self.encoder(obs)))
 
@@ -358,7 +352,10 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
 
 
 def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """−min(ρA, clip(ρ)·A) + β·KL(old‖new) + c_v·½(V − R)² − c_e·entropy on some rows; and what to log."""
+    """−min(ρA, clip(ρ)·A) + β·KL(old‖new) + c_v·½(V − R)² − c_e·entropy on some rows; and a dictionary to log.
+
+    Each term is a mean over the rows. R = A + V_old is from the raw advantages, and --norm-adv then standardises A.
+    """
     minibatch = Batch(*[column[rows] for column in batch])
     policy, values = agent(minibatch.obs)
     distribution = agent.distribution
@@ -392,14 +389,10 @@ def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args)
     }
 
 
-Loss = Callable[..., tuple[Tensor, dict[str, Tensor]]]
-
-
-def backpropagate(
-    loss_of: Loss, agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args
-) -> dict[str, Tensor]:
-    """Leave the loss's clipped gradient in each weight's `.grad`. This is the function that gets compiled."""
-    loss, logs = loss_of(agent, batch, rows, beta, args)
+@harness.compilable
+def ppo_backward(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> dict[str, Tensor]:
+    """Leave the loss's clipped gradient in each weight's `.grad`."""
+    loss, logs = ppo_loss(agent, batch, rows, beta, args)
     loss.backward()
     nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
     return logs
@@ -412,40 +405,39 @@ def adapt_beta(beta: Tensor, kl: Tensor, target: float) -> Tensor:
     return beta.clamp(1e-4, 1e2)  # so that it can return from either end in a few rollouts
 
 
-def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    beta: Tensor,
-    batch: Batch,
-    args: Args,
-    ppo_loss: Loss = ppo_loss,  # a program may pass another loss
-    backpropagate: Callable[..., dict[str, Tensor]] = backpropagate,  # `train` passes the compiled one
-) -> dict[str, Tensor]:
-    """The epochs of one rollout, and then β's adaptation.
-
-    No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
-    """
-    history = defaultdict(list)
+def minibatches(batch: Batch, args: Args) -> Iterator[Tensor]:
     for _ in range(args.update_epochs):
-        for rows in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
-            optimizer.zero_grad()
-            logs = backpropagate(ppo_loss, agent, batch, rows, beta, args)
-            optimizer.step()
-            for tag, value in logs.items():
-                history[tag].append(value)
+        yield from torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches)
 
-    with torch.no_grad():
-        policy, _ = agent(batch.obs)
-        kl = agent.distribution.kl(batch.old_policy, policy).mean()
+
+@harness.replayed
+def learn(agent: Agent, optimizer: torch.optim.Optimizer, beta: Tensor, batch: Batch, args: Args) -> dict[str, Tensor]:
+    """The epochs of one rollout. No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU."""
+    history = []
+    for rows in minibatches(batch, args):
+        optimizer.zero_grad()
+        history.append(ppo_backward(agent, batch, rows, beta, args))
+        optimizer.step()
+    return conclude(agent, beta, batch, history, args)
+
+
+@torch.no_grad()
+def conclude(agent: Agent, beta: Tensor, batch: Batch, history: list[dict], args: Args) -> dict[str, Tensor]:
+    """Adapt β to how far the policy has moved, and average what the steps logged."""
+    policy, _ = agent(batch.obs)
+    kl = agent.distribution.kl(batch.old_policy, policy).mean()
     if args.kl_penalty:
         beta.copy_(adapt_beta(beta, kl, args.target_kl))
-
-    logs = {tag: torch.stack(values).mean() for tag, values in history.items()}
+    logs = {tag: torch.stack([step[tag] for step in history]).mean() for tag in history[0]}
     logs["losses/explained_variance"] = explained_variance(batch.old_values, batch.advantages + batch.old_values)
     return logs | {"losses/kl": kl, "kl/beta": beta}
 
 
 # ---- Training
+
+# What --init-from takes from the run that it starts from
+Args.NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")
+Args.NETWORK += ("activation", "state_dependent_std", "critic")
 
 
 def make_optimizer(agent: Agent, device: torch.device, args: Args) -> torch.optim.Optimizer:
@@ -478,7 +470,6 @@ def train(args: Args) -> Path:
         scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
         run.warm_start(agent, scaler)  # --init-from
         run.keep(envs.sizes, agent=agent, optimizer=optimizer, beta=beta, scaler=scaler, envs=envs)
-        fast_backpropagate = harness.compiled(backpropagate, args.compile)
 
         while not run.finished:
             remaining = 1 - run.step / args.total_timesteps if args.anneal_lr else 1
@@ -487,7 +478,7 @@ def train(args: Args) -> Path:
                 group["lr"] = rate
             batch = collect(agent, envs, scaler, args)
             run.advance(len(batch.obs), envs.pop_episodes())
-            logs = update(agent, optimizer, beta, batch, args, backpropagate=fast_backpropagate)
+            logs = learn(agent, optimizer, beta, batch, args)
             run.log({**logs, "charts/learning_rate": rates[0]})
             run.end_iteration(agent.act)  # evaluate, save, stop on a signal
     return run.folder
@@ -499,6 +490,36 @@ def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
 
 def play(args: Args) -> list[float]:
     return harness.play_run(load_agent, args, ALGORITHM)
+
+
+# ---- Kept for earlier releases. Nothing above needs this section, and a copy can delete it.
+
+Args.WHEN_UNSAVED = {"critic_learning_rate": 0.0}  # what a run that was saved without this flag goes on with
+Loss = Any
+
+
+def backpropagate(loss_of: Loss, agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> Any:
+    loss, logs = loss_of(agent, batch, rows, beta, args)
+    loss.backward()
+    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+    return logs
+
+
+def update(
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    beta: Tensor,
+    batch: Batch,
+    args: Args,
+    ppo_loss: Loss = ppo_loss,
+    backpropagate: Any = backpropagate,
+) -> dict[str, Tensor]:
+    history = []
+    for rows in minibatches(batch, args):
+        optimizer.zero_grad()
+        history.append(backpropagate(ppo_loss, agent, batch, rows, beta, args))
+        optimizer.step()
+    return conclude(agent, beta, batch, history, args)
 
 
 if __name__ == "__main__":

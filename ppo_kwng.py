@@ -13,13 +13,12 @@ Moskovitz, Arbel, Huszar and Gretton, Efficient Wasserstein Natural Gradients fo
     python ppo_kwng.py --play runs/<folder> --capture-video
 """
 
+import inspect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +28,7 @@ from torch.nn.utils import parameters_to_vector
 from common import harness
 from common.features import RandomFeatures
 from common.gae import gae
-from common.harness import Count, Fraction, NonNegative, Positive, Whole
+from common.harness import AtMost, Count, Fraction, NonNegative, Positive, Whole
 from common.stats import RewardScaler, RunningStats, explained_variance
 
 ALGORITHM = "ppo_kwng"
@@ -68,9 +67,9 @@ class Args(harness.VectorArgs):
     """the penalty W: estimated by its random-feature dual, in closed form, or absent"""
     wasserstein_coef: NonNegative = 1.0
     """c_W, the weight of W"""
-    num_action_samples: Count = 4
+    num_action_samples: Annotated[Count, AtMost(10_000)] = 4
     """M, the actions sampled in each state"""
-    num_features: Count = 32
+    num_features: Annotated[Count, AtMost(100_000)] = 32
     """D, the random features of the dual's test functions"""
     feature_bandwidth: Positive = 1.0
     """the length scale of those features"""
@@ -122,7 +121,7 @@ class Args(harness.VectorArgs):
     # Rollouts
     num_envs: Count = 16
     """environments stepped side by side"""
-    num_steps: Count = 128
+    num_steps: Annotated[Count, AtMost(10_000_000)] = 128
     """steps of each environment in a rollout"""
     gamma: Fraction = 0.99
     """the discount factor"""
@@ -138,9 +137,9 @@ class Args(harness.VectorArgs):
     """the bound on a scaled reward"""
 
     # Networks
-    hidden_size: Count = 64
+    hidden_size: Annotated[Count, AtMost(16_384)] = 64
     """units in each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Annotated[Count, AtMost(1_000)] = 2
     """hidden layers in the actor and in the critic"""
     init_log_std: float = -0.6
     """log σ at the start"""
@@ -148,11 +147,6 @@ class Args(harness.VectorArgs):
     # The machine
     compile: bool = True
     """compile the gradient step with torch.compile"""
-
-    # What --init-from takes from the run that it starts from
-    NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs", "num_features", "feature_bandwidth")
-    # What a run that was saved without these flags goes on with
-    WHEN_UNSAVED = {"kwng_state": False, "kwng_every": "minibatch", "separate_critic": False}
 
 
 # ---- The networks
@@ -213,6 +207,7 @@ class Agent(nn.Module):
             self.obs_stats.update(obs)
         return torch.as_tensor(self.normalize(obs), device=self.log_std.device)
 
+    @harness.replayed
     def sample(self, obs: Tensor) -> Tensor:
         mean = self.actor(obs)
         return mean + self.log_std.exp() * torch.randn_like(mean)
@@ -433,6 +428,13 @@ def embed(mean: Tensor, std: Tensor, values: Tensor, noise: Tensor, obs: Tensor 
     return behaviour if obs is None else torch.cat([obs, behaviour], dim=1)
 
 
+def embedding(mean: Tensor, std: Tensor, values: Tensor, noise: Tensor, obs: Tensor) -> Tensor:
+    """`embed`, which may be replaced by a function that takes no state."""
+    if len(inspect.signature(embed).parameters) == 4:
+        return embed(mean, std, values, noise)
+    return embed(mean, std, values, noise, obs)
+
+
 def kernel_derivatives(z: Tensor, coordinates: Tensor, bandwidth: str) -> Tensor:
     """C[a, n] = ∂²k(u_a, z_n)/∂u_i∂z = k·(e_i/h − (u_a − z_n)_i·(u_a − z_n)/h²), (basis, batch, dim).
 
@@ -498,20 +500,6 @@ def damping_diagonal(whitened: Tensor, shape: str) -> Tensor:
     return torch.where(norms > 0, norms, norms.mean()) + 1e-8
 
 
-def woodbury(
-    whitened: Tensor, gradient: Tensor, damping: Tensor, shape: str, gram: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), and whether that worked. Only m×m is solved."""
-    delta = damping_diagonal(whitened, shape)
-    if gram is None:
-        gram = (whitened / delta) @ whitened.T
-    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    projected = whitened @ (gradient / delta)[:, None]  # (basis, 1): as matrices, both thin products compile well
-    solution, info = torch.linalg.solve_ex(damping * identity + gram, projected)
-    removed = (solution.T @ whitened)[0]
-    return (gradient - removed) / (damping * delta), info == 0
-
-
 class Metric(NamedTuple):
     """BᵀB, which is never formed. With these parts a natural gradient costs two thin products."""
 
@@ -527,21 +515,28 @@ def make_metric(jacobian: Tensor, derivatives: Tensor, args: Args) -> Metric:
     return Metric(whitened, (whitened / delta) @ whitened.T, sound)
 
 
+def damped_solve(
+    whitened: Tensor, gram: Tensor, gradient: Tensor, damping: Tensor, delta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), by Woodbury's identity; and whether that worked.
+
+    B is `whitened`, (basis, weights), `gram` is BΔ⁻¹Bᵀ, and `delta` is Δ's diagonal. Only basis × basis is solved.
+    """
+    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    projected = whitened @ (gradient / delta)[:, None]  # (basis, 1): as matrices, both thin products compile well
+    solution, info = torch.linalg.solve_ex(damping * identity + gram, projected)
+    removed = (solution.T @ whitened)[0]
+    return (gradient - removed) / (damping * delta), info == 0
+
+
 def precondition(gradient: Tensor, metric: Metric, damping: Tensor, args: Args) -> tuple[Tensor, Tensor]:
     """The natural gradient if it can be trusted, and otherwise g; and whether it could."""
-    precise = gradient.to(metric.gram.dtype)
-    natural, solved = woodbury(metric.whitened, precise, damping, args.kwng_damping_shape, metric.gram)
+    delta = damping_diagonal(metric.whitened, args.kwng_damping_shape)
+    natural, solved = damped_solve(metric.whitened, metric.gram, gradient.to(delta.dtype), damping, delta)
     natural = natural.to(gradient.dtype)
     downhill = natural @ gradient > 0
     trusted = metric.sound & solved & natural.norm().isfinite() & downhill
     return torch.where(trusted, natural, gradient), trusted
-
-
-def natural_direction(
-    gradient: Tensor, jacobian: Tensor, derivatives: Tensor, damping: Tensor, args: Args
-) -> tuple[Tensor, Tensor]:
-    """Both steps in one call, for programs like examples/gradient_paths.py. Training keeps its metric instead."""
-    return precondition(gradient, make_metric(jacobian, derivatives, args), damping, args)
 
 
 def estimate_metrics(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, args: Args) -> list[Metric]:
@@ -552,8 +547,8 @@ def estimate_metrics(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, ar
     def behaviour(varied: Weights) -> Tensor:
         mean, std, values = torch.func.functional_call(agent, weights | varied, obs)
         if args.kwng_state:
-            return embed(mean, std, values, draws.noise[:, :1], obs)
-        return embed(mean, std, values, draws.noise, obs[:, :0])  # every sample, and a state of no columns
+            return embedding(mean, std, values, draws.noise[:, :1], obs)
+        return embedding(mean, std, values, draws.noise, obs[:, :0])  # every sample, and a state of no columns
 
     def estimate(varied: Weights, basis: int) -> Metric:
         indices = draws.coordinates[: min(basis, len(obs))]
@@ -576,6 +571,8 @@ def adapt_damping(damping: Tensor, reduction: Tensor, predicted: Tensor) -> tupl
 
 
 # ---- The update
+
+Optimizers = dict[str, torch.optim.Optimizer]  # the actor's and the critic's, or one for all of θ
 
 
 def split_off_critic(vector: Tensor, agent: Agent, args: Args) -> list[Tensor]:
@@ -602,6 +599,7 @@ class Descent(NamedTuple):
     logs: dict[str, Tensor]
 
 
+@harness.compilable
 def descent_direction(
     theta: Tensor,
     agent: Agent,
@@ -638,7 +636,7 @@ def descent_direction(
 def draw_minibatches(batch: Batch, args: Args) -> Iterator[Draws]:
     device = batch.obs.device
     obs = batch.obs if args.kwng_state else batch.obs[:, :0]
-    width = embed(batch.old_mean, batch.old_std, batch.old_values, batch.old_noise, obs).shape[1]
+    width = embedding(batch.old_mean, batch.old_std, batch.old_values, batch.old_noise, obs).shape[1]
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=device).chunk(args.num_minibatches):
             noise = torch.randn_like(batch.old_noise[: len(rows)])
@@ -663,50 +661,43 @@ def descend(optimizers: list[torch.optim.Optimizer], direction: Tensor) -> None:
         optimizer.step()
 
 
-def update(
-    agent: Agent,
-    theta: Tensor,
-    optimizer: torch.optim.Optimizer,
-    damping: Tensor,
-    batch: Batch,
-    clip: Tensor,
-    args: Args,
-    descent_direction: Callable[..., Descent] | None = None,  # a program's own, which is handed no metrics
-    objective: Callable[..., tuple[Tensor, object]] = objective,  # `train` passes the compiled one
-    critic_optimizer: torch.optim.Optimizer | None = None,
-    direction_with: Callable[..., Descent] = descent_direction,  # likewise
-) -> dict[str, Tensor]:
-    """The epochs of one rollout.
-
-    The optimizers move θ in place, through their views of it. The agent's own weights follow only at the end. No
-    tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
-    """
-    optimizers = [optimizer] if critic_optimizer is None else [optimizer, critic_optimizer]
-    metrics = None
+def rollout_metrics(theta: Tensor, agent: Agent, batch: Batch, args: Args) -> list[Metric] | None:
     if args.kwng and args.kwng_every == "rollout":
-        metrics = estimate_metrics(theta, agent, batch, draw_states(batch, args), args)
-    descent_direction = descent_direction or partial(direction_with, metrics=metrics)
+        return estimate_metrics(theta, agent, batch, draw_states(batch, args), args)
+    return None
 
-    history = defaultdict(list)
+
+@harness.compilable
+def loss_at(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, args: Args) -> Tensor:
+    loss, _ = objective(theta, agent, batch, draws, clip, args, dual_steps=0)
+    return loss
+
+
+@harness.replayed
+def learn(
+    agent: Agent, theta: Tensor, optimizers: Optimizers, damping: Tensor, batch: Batch, clip: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """The epochs of one rollout. No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
+
+    The optimizers move θ in place, through their views of it. The agent's own weights follow only at the end.
+    """
+    metrics = rollout_metrics(theta, agent, batch, args)
+    history = []
     for number, draws in enumerate(draw_minibatches(batch, args)):
         before = theta.clone()
-        direction, gradient, beta, logs = descent_direction(before, agent, batch, draws, clip, damping, args)
-        descend(optimizers, direction)
+        direction, gradient, beta, logs = descent_direction(before, agent, batch, draws, clip, damping, args, metrics)
+        descend(list(optimizers.values()), direction)
         batch.beta.index_copy_(0, draws.rows, beta)
-
         if args.kwng and args.kwng_adapt_every and number % args.kwng_adapt_every == 0:
-            loss_after, _ = objective(theta.detach(), agent, batch, draws, clip, args, dual_steps=0)
-            reduction = logs["losses/total"] - loss_after
-            predicted = gradient @ (before - theta)
-            logs["kwng/damping"], logs["kwng/rho"] = adapt_damping(damping, reduction, predicted)
+            reduction = logs["losses/total"] - loss_at(theta, agent, batch, draws, clip, args)
+            logs["kwng/damping"], logs["kwng/rho"] = adapt_damping(damping, reduction, gradient @ (before - theta))
             damping.copy_(logs["kwng/damping"])
-        for tag, value in logs.items():
-            history[tag].append(value)
+        history.append(logs)
 
     agent.load_state_dict(unflatten(theta, agent), strict=False)  # θ holds the weights, not the statistics
     if args.wasserstein != "off":
-        history["wasserstein/gradient_share"].append(penalty_share(before, gradient, agent, batch, draws, args))
-    return summarize(history, batch)
+        logs["wasserstein/gradient_share"] = penalty_share(before, gradient, agent, batch, draws, args)
+    return summarize(by_tag(history), batch)
 
 
 # ---- Diagnostics
@@ -724,6 +715,10 @@ def penalty_share(theta: Tensor, gradient: Tensor, agent: Agent, batch: Batch, d
     return pull.norm() / (gradient * (pull != 0)).norm().clamp(min=1e-12)
 
 
+def by_tag(history: list[dict[str, Tensor]]) -> dict[str, list[Tensor]]:
+    return {tag: [logs[tag] for logs in history if tag in logs] for tag in history[0] | history[-1]}
+
+
 def summarize(history: dict[str, list[Tensor]], batch: Batch) -> dict[str, Tensor]:
     logs = {tag: torch.stack(values).mean() for tag, values in history.items()}
     if "kwng/rho" in history:  # the gain is NaN where a step went uphill; a NaN anywhere else must show
@@ -735,6 +730,10 @@ def summarize(history: dict[str, list[Tensor]], batch: Batch) -> dict[str, Tenso
 
 # ---- Training
 
+# What --init-from takes from the run that it starts from
+Args.NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")
+Args.NETWORK += ("num_features", "feature_bandwidth")
+
 
 def make_optimizer(theta: Tensor, args: Args) -> torch.optim.Optimizer:
     if args.optimizer == "adam":
@@ -743,7 +742,7 @@ def make_optimizer(theta: Tensor, args: Args) -> torch.optim.Optimizer:
     return torch.optim.SGD([theta], args.learning_rate, momentum)
 
 
-def make_optimizers(theta: Tensor, agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
+def make_optimizers(theta: Tensor, agent: Agent, args: Args) -> Optimizers:
     parts = split_off_critic(theta, agent, args)
     optimizers = {"optimizer": make_optimizer(parts[0], args)}
     if args.separate_critic and args.kwng:
@@ -766,7 +765,7 @@ def schedule(step: int, args: Args) -> tuple[float, float]:
     return learning_rate, clip_coef
 
 
-def set_learning_rates(optimizers: dict[str, torch.optim.Optimizer], learning_rate: float, args: Args) -> None:
+def set_learning_rates(optimizers: Optimizers, learning_rate: float, args: Args) -> None:
     """The critic's step size falls in proportion to the actor's."""
     optimizers["optimizer"].param_groups[0]["lr"] = learning_rate
     if args.separate_critic:
@@ -810,8 +809,6 @@ def train(args: Args) -> Path:
         optimizers = make_optimizers(theta, agent, args)
         damping = torch.tensor(args.kwng_damping, device=run.device)
         run.keep(envs.sizes, agent=agent, theta=theta, damping=damping, scaler=scaler, envs=envs, **optimizers)
-        fast_direction = harness.compiled(descent_direction, args.compile)
-        fast_objective = harness.compiled(objective, args.compile)
 
         while not run.finished:
             theta.copy_(parameters_to_vector(agent.parameters()))  # so that weights put into the agent take effect
@@ -819,18 +816,8 @@ def train(args: Args) -> Path:
             set_learning_rates(optimizers, learning_rate, args)
             batch = collect(agent, envs, scaler, args)
             run.advance(len(batch.obs), envs.pop_episodes())
-            logs = update(
-                agent,
-                theta,
-                optimizers["optimizer"],
-                damping,
-                batch,
-                torch.tensor(clip_coef, device=run.device),  # a tensor, or each new value would compile anew
-                args,
-                objective=fast_objective,
-                critic_optimizer=optimizers.get("critic_optimizer"),
-                direction_with=fast_direction,
-            )
+            clip = torch.tensor(clip_coef, device=run.device)  # a tensor, or each new value would compile anew
+            logs = learn(agent, theta, optimizers, damping, batch, clip, args)
             run.log({**logs, "charts/learning_rate": learning_rate})
             run.end_iteration(agent.act)  # evaluate, save, stop on a signal
     return run.folder
@@ -842,6 +829,54 @@ def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
 
 def play(args: Args) -> list[float]:
     return harness.play_run(load_agent, args, ALGORITHM)
+
+
+# ---- Kept for earlier releases. Nothing above needs this section, and a copy can delete it.
+
+# What a run that was saved without these flags goes on with
+Args.WHEN_UNSAVED = {"kwng_state": False, "kwng_every": "minibatch", "separate_critic": False}
+
+
+def woodbury(
+    whitened: Tensor, gradient: Tensor, damping: Tensor, shape: str, gram: Any = None
+) -> tuple[Tensor, Tensor]:
+    delta = damping_diagonal(whitened, shape)
+    return damped_solve(whitened, (whitened / delta) @ whitened.T if gram is None else gram, gradient, damping, delta)
+
+
+def natural_direction(gradient: Tensor, jacobian: Tensor, derivatives: Tensor, damping: Tensor, args: Args) -> Any:
+    return precondition(gradient, make_metric(jacobian, derivatives, args), damping, args)
+
+
+def update(
+    agent: Agent,
+    theta: Tensor,
+    optimizer: torch.optim.Optimizer,
+    damping: Tensor,
+    batch: Batch,
+    clip: Tensor,
+    args: Args,
+    descent_direction: Any = None,  # a program's own, which is handed no metrics
+    objective: Any = objective,
+    critic_optimizer: torch.optim.Optimizer | None = None,
+    direction_with: Any = descent_direction,
+) -> dict[str, Tensor]:
+    metrics, history = rollout_metrics(theta, agent, batch, args), []
+    for number, draws in enumerate(draw_minibatches(batch, args)):
+        given = (before := theta.clone()), agent, batch, draws, clip, damping, args
+        step = descent_direction(*given) if descent_direction else direction_with(*given, metrics=metrics)
+        direction, gradient, beta, logs = step
+        descend([optimizer, critic_optimizer] if critic_optimizer else [optimizer], direction)
+        batch.beta.index_copy_(0, draws.rows, beta)
+        if args.kwng and args.kwng_adapt_every and number % args.kwng_adapt_every == 0:
+            reduction = logs["losses/total"] - objective(theta.detach(), *given[1:5], args, dual_steps=0)[0]
+            logs["kwng/damping"], logs["kwng/rho"] = adapt_damping(damping, reduction, gradient @ (before - theta))
+            damping.copy_(logs["kwng/damping"])
+        history.append(logs)
+    agent.load_state_dict(unflatten(theta, agent), strict=False)
+    if args.wasserstein != "off":
+        logs["wasserstein/gradient_share"] = penalty_share(before, gradient, agent, batch, draws, args)
+    return summarize(by_tag(history), batch)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,11 @@ Schulman, Levine, Moritz, Jordan and Abbeel, Trust Region Policy Optimization (a
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from torch.nn.utils import parameters_to_vector
 
 from common import harness
 from common.gae import gae
-from common.harness import Count, Fraction, NonNegative, Positive
+from common.harness import AtMost, Count, Fraction, NonNegative, Positive
 from common.stats import RewardScaler, RunningStats, explained_variance
 
 ALGORITHM = "trpo"
@@ -61,7 +61,7 @@ class Args(harness.VectorArgs):
     # Rollouts
     num_envs: Count = 16
     """environments stepped side by side"""
-    num_steps: Count = 128
+    num_steps: Annotated[Count, AtMost(10_000_000)] = 128
     """steps of each environment in a rollout"""
     gamma: Fraction = 0.99
     """the discount factor"""
@@ -77,14 +77,12 @@ class Args(harness.VectorArgs):
     """the bound on a scaled reward"""
 
     # Networks
-    hidden_size: Count = 64
+    hidden_size: Annotated[Count, AtMost(16_384)] = 64
     """units in each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Annotated[Count, AtMost(1_000)] = 2
     """hidden layers in the actor and in the critic"""
     init_log_std: float = -0.5
     """log σ at the start"""
-
-    NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")  # --init-from keeps these
 
     def worth_compiling(self) -> bool:
         """Unless --compile or --no-compile is given, compile where the run has gradient steps enough to repay it."""
@@ -224,6 +222,7 @@ class Agent(nn.Module):
             self.obs_stats.update(obs)
         return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
+    @harness.replayed
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(obs))
 
@@ -337,6 +336,7 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iter
     return solution, error.sqrt()
 
 
+@harness.replayed
 def natural_step(theta: Tensor, agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor, Tensor]:
     """The full step √(2δ / xᵀFx)·x with Fx = g (F damped), or 0 if there is none; g = ∇L; and the solver's residual."""
     theta = theta.detach().requires_grad_()
@@ -403,29 +403,27 @@ def critic_loss(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> T
     return loss
 
 
-def backpropagate(loss_of: Callable[..., Tensor], critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
-    """Leave the loss's gradient in each weight's `.grad`. This is the function that gets compiled."""
-    loss = loss_of(critic, obs, returns, l2)
+@harness.compilable
+def critic_backward(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
+    """Leave the loss's gradient in each weight's `.grad`."""
+    loss = critic_loss(critic, obs, returns, l2)
     loss.backward()
     return loss.detach()
 
 
-def update_critic(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    batch: Batch,
-    args: Args,
-    critic_loss: Callable[..., Tensor] = critic_loss,  # a program may pass another loss
-    backpropagate: Callable[..., Tensor] = backpropagate,  # `train` passes the compiled one
-) -> dict[str, Tensor]:
+def minibatches(batch: Batch, args: Args) -> Iterator[Tensor]:
+    for _ in range(args.update_epochs):
+        yield from torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches)
+
+
+@harness.replayed
+def fit_critic(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     returns = batch.advantages + batch.old_values
     losses = []
-    for _ in range(args.update_epochs):
-        for rows in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
-            optimizer.zero_grad()
-            loss = backpropagate(critic_loss, agent.critic, batch.obs[rows], returns[rows], args.critic_l2)
-            optimizer.step()
-            losses.append(loss)
+    for rows in minibatches(batch, args):
+        optimizer.zero_grad()
+        losses.append(critic_backward(agent.critic, batch.obs[rows], returns[rows], args.critic_l2))
+        optimizer.step()
     return {
         "losses/value_loss": torch.stack(losses).mean(),
         "losses/explained_variance": explained_variance(batch.old_values, returns),
@@ -447,6 +445,8 @@ def describe_batch(steps: int, seconds: float, returns: list[float]) -> dict[str
 
 # ---- Training
 
+Args.NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")  # --init-from keeps these
+
 
 def check(args: Args) -> None:
     harness.check_batch(args)
@@ -462,7 +462,6 @@ def train(args: Args) -> Path:
         scaler = RewardScaler(args.num_envs, args.gamma, args.clip_reward)
         run.warm_start(agent, scaler)  # --init-from
         run.keep(envs.sizes, agent=agent, optimizer=optimizer, scaler=scaler, envs=envs)
-        fast_backpropagate = harness.compiled(backpropagate, args.compile)
 
         while not run.finished:
             started = run.seconds
@@ -472,7 +471,7 @@ def train(args: Args) -> Path:
             returns = [episode.total for episode in episodes]
             run.log(describe_batch(len(batch.obs), run.seconds - started, returns))
             run.log(update_actor(agent, batch, args))
-            run.log(update_critic(agent, optimizer, batch, args, backpropagate=fast_backpropagate))
+            run.log(fit_critic(agent, optimizer, batch, args))
             run.end_iteration(agent.act)  # evaluate, save, stop on a signal
     return run.folder
 
@@ -483,6 +482,32 @@ def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
 
 def play(args: Args) -> list[float]:
     return harness.play_run(load_agent, args, ALGORITHM)
+
+
+# ---- Kept for earlier releases. Nothing above needs this section, and a copy can delete it.
+
+
+def backpropagate(loss_of: Any, critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
+    loss = loss_of(critic, obs, returns, l2)
+    loss.backward()
+    return loss.detach()
+
+
+def update_critic(
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    batch: Batch,
+    args: Args,
+    critic_loss: Any = critic_loss,
+    backpropagate: Any = backpropagate,
+) -> dict[str, Tensor]:
+    returns, losses = batch.advantages + batch.old_values, []
+    for rows in minibatches(batch, args):
+        optimizer.zero_grad()
+        losses.append(backpropagate(critic_loss, agent.critic, batch.obs[rows], returns[rows], args.critic_l2))
+        optimizer.step()
+    explained = explained_variance(batch.old_values, returns)
+    return {"losses/value_loss": torch.stack(losses).mean(), "losses/explained_variance": explained}
 
 
 if __name__ == "__main__":

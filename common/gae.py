@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
+from common.harness import replayed
 
+
+@replayed
 def gae(
     rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor, done: Tensor, gamma: float, lam: float
 ) -> Tensor:

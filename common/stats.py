@@ -1,9 +1,12 @@
 """Running statistics for observations and rewards, and how well a critic fits."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+_NO_SPREAD = 1e-70  # a variance whose root float32 can barely hold counts as none, and its unit is 1
 
 
 def explained_variance(values: torch.Tensor, returns: torch.Tensor) -> torch.Tensor:
@@ -19,7 +22,8 @@ class RunningStats(torch.nn.Module):
         self.count, self.mean, self.var = 0, np.zeros(shape), np.ones(shape)
 
     def update(self, batch: np.ndarray) -> None:
-        self.merge(len(batch), batch.mean(0, dtype=np.float64), batch.var(0, dtype=np.float64))
+        mean = batch.sum(0, np.float64) / len(batch)  # numpy's own `mean` and `var` take thrice as long on few rows
+        self.merge(len(batch), mean, np.square(batch - mean).sum(0) / len(batch))
 
     def merge(self, count: int, mean: np.ndarray, var: np.ndarray) -> None:
         """Take in another sample's moments (Chan, Golub and LeVeque's parallel update)."""
@@ -88,20 +92,46 @@ class RunningUnits(torch.nn.Module):
         self.register_buffer("mean", torch.zeros(width), persistent=enabled)
         self.register_buffer("var", torch.zeros(width), persistent=enabled)
         self.register_buffer("spread", torch.ones(width), persistent=enabled)
+        # On the host and in float64: all the rows so far, and those that the four tensors stand for
+        self.moments, self.published = (RunningStats((width,)) if enabled else None for _ in range(2))
 
-    def update(self, rows: torch.Tensor) -> None:
-        if not self.enabled:
-            return
-        self.count += len(rows)
-        share = len(rows) / self.count
-        if self.centred:  # as in `RunningStats.merge`
-            var, mean = torch.var_mean(rows, dim=0, correction=0)
-            var += (1 - share) * (mean - self.mean).square()
-            self.mean.lerp_(mean, share)
-        else:
-            var = rows.square().mean(0)
-        self.var.lerp_(var, share)
-        self.spread.copy_(self.var.sqrt().masked_fill(self.var == 0, 1))
+    def update(self, rows: torch.Tensor | np.ndarray, layers: Sequence[torch.nn.Module] = ()) -> None:
+        """`layers` put out values in these units. They are rescaled, or a growing unit would inflate the values."""
+        self.track(rows.detach().cpu().numpy() if isinstance(rows, torch.Tensor) else rows, layers, lag=0)
+
+    def track(self, rows: np.ndarray, layers: Sequence[torch.nn.Module] = (), lag: float = 0.01) -> None:
+        """A cheaper `update`: the units change once the new rows are `lag` of all, or have widened them by a tenth."""
+        if not all(isinstance(layer, torch.nn.Linear) for layer in layers):
+            raise TypeError("only nn.Linear layers can follow the unit: name the last layer of each critic")
+        now, then = self.moments, self.published
+        if now and then:
+            now.update(rows.reshape(len(rows), -1))
+            if then.count <= (1 - lag) * now.count or np.count_nonzero(self._var(now) > 1.21 * self._var(then)):
+                self._publish(now, then, layers)
+
+    def _var(self, moments: RunningStats) -> np.ndarray:
+        return moments.var if self.centred else moments.var + moments.mean**2
+
+    @torch.no_grad()
+    def _publish(self, now: RunningStats, then: RunningStats, layers: Sequence[torch.nn.Module]) -> None:
+        var, old_spread = self._var(now), self.spread.clone()
+        self.count.fill_(now.count)
+        self.mean.copy_(torch.tensor(now.mean * self.centred).float())
+        self.var.copy_(torch.tensor(var).float())
+        self.spread.copy_(torch.tensor(np.sqrt(var) + (var < _NO_SPREAD)).float())
+        if then.count and self._var(then).min() >= _NO_SPREAD:
+            for weights in (weights for layer in layers for weights in layer.parameters()):
+                weights.mul_(old_spread / self.spread)
+        then.count, then.mean, then.var = now.count, now.mean, now.var
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
+        """A checkpoint may have the tensors alone. The moments then go on from those."""
+        keys = [f"{prefix}{name}._extra_state" for name in ("moments", "published")]
+        count = int(state.get(f"{prefix}count", 0))
+        if self.enabled and f"{prefix}count" in state and state.get(keys[0], {"count": -1})["count"] < count:
+            moments = {name: state[prefix + name].double().cpu() for name in ("mean", "var")}
+            state |= dict.fromkeys(keys, moments | {"count": count})
+        super()._load_from_state_dict(state, prefix, *more)
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         if self.enabled and self.centred:

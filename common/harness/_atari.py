@@ -2,11 +2,13 @@
 
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
-from common.harness.errors import _say_once, import_extra
+from common.harness.errors import import_extra, say_once
 
 TIME_LIMIT = 27_000  # the usual 108,000 frames
 _FRAME_SKIP = 4
@@ -35,32 +37,47 @@ def preprocess(env: gym.Env[Any, Any], frame_skip: int | None) -> gym.Env[Any, A
     """No-ops, skipped frames, 84×84 grey and a stack of four. `frame_skip` is the one in --env-kwargs."""
     import_extra("cv2", "atari")
     if frame_skip == 1:
-        _say_once(f"frameskip 1 leaves the skipping to the preprocessing, which skips {_FRAME_SKIP}: see --raw-frames.")
+        say_once(f"frameskip 1 leaves the skipping to the preprocessing, which skips {_FRAME_SKIP}: see --raw-frames.")
     game: Any = env.unwrapped
     game._frameskip = 1  # the wrapper skips instead, since it needs the last two frames
     env = env.env if isinstance(env, gym.wrappers.TimeLimit) else env  # count decisions, not frames
-    buttons = game.get_action_meanings() if isinstance(env.action_space, gym.spaces.Discrete) else []
+    buttons = game.get_action_meanings()
     env = gym.wrappers.AtariPreprocessing(
-        env,
-        noop_max=30 if buttons[:1] == ["NOOP"] else 0,
+        _without_reloading(env),
+        noop_max=30 if buttons[:1] == ["NOOP"] and not game.continuous else 0,
         frame_skip=frame_skip if frame_skip and frame_skip > 1 else _FRAME_SKIP,
     )
-    return gym.wrappers.FrameStackObservation(_Serve(env) if buttons[1:2] == ["FIRE"] else env, 4)
+    return gym.wrappers.FrameStackObservation(_Serve(env) if "FIRE" in buttons[1:2] else env, 4)
+
+
+def _without_reloading(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+    """A seeded reset reloads the ROM, slowly, only to seed the sticky actions. So a wrapper does the sticking."""
+    game: Any = env.unwrapped
+    stickiness = game.ale.getFloat("repeat_action_probability")
+    game.ale.setFloat("repeat_action_probability", 0.0)
+    game.ale.setInt("random_seed", 0)
+    game.load_game()
+    game.load_game = partial(game.ale.restoreState, game.ale.cloneState(include_rng=True))
+    return gym.wrappers.StickyAction(env, stickiness) if stickiness else env
 
 
 class _Serve(gym.Wrapper[Any, Any, Any, Any]):
     """Press FIRE at the start of each life in the games that wait for it, or a greedy policy may never get a ball."""
 
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._fire = 1 if isinstance(env.action_space, gym.spaces.Discrete) else np.array([0, 0, 1], np.float32)
+
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self.env.reset(**kwargs)
-        obs, *_, info = self.env.step(1)
+        obs, *_, info = self.env.step(self._fire)
         self._lives = info["lives"]
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if info["lives"] < self._lives and not (terminated or truncated):
-            obs, more, terminated, truncated, info = self.env.step(1)
+            obs, more, terminated, truncated, info = self.env.step(self._fire)
             reward = float(reward) + float(more)
         self._lives = info["lives"]
         return obs, reward, terminated, truncated, info

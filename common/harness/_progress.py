@@ -5,7 +5,7 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from common.harness import device
+from common.harness._compile import working_clock
 from common.harness.errors import say
 
 
@@ -17,16 +17,16 @@ class Progress:
     def __init__(self, step: int, budget: int) -> None:
         self.returns: deque[float] = deque(maxlen=20)
         self._first_step, self._budget = step, budget
-        self._started = self._said = device._working_clock()
+        self._started = self._said = working_clock()
         layout = "{percentage:3.0f}%|{bar}| {desc}"  # tqdm's own pace would count the compile
         self._bar = _Bar(total=budget, initial=step, bar_format=layout, disable=None)
 
     def pace(self, step: int) -> float:
         """Steps per second since this process took up the run."""
-        return (step - self._first_step) / max(device._working_clock() - self._started, 1e-6)
+        return (step - self._first_step) / max(working_clock() - self._started, 1e-6)
 
     def show(self, step: int) -> None:
-        now = device._working_clock()
+        now = working_clock()
         if now < self._said + (30 if self._bar.disable else 0.1) and (self._bar.disable or step < self._budget):
             return
         self._said = now

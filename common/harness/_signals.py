@@ -1,28 +1,44 @@
 """The signals that ask a run to save and stop."""
 
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 # Ctrl-C, `kill`, a dropped login and a scheduler's warning. Windows has only the first two.
-STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
+_STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
+_displaced: dict[int, Any] = {}  # the handlers that ours stand in for
+
+
+@contextmanager
+def handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Take the stopping signals, but for those that `nohup` ignores, and the rarer two where a program handles them."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(_give_back)
+            for number in _STOPPING:
+                before = signal.getsignal(number)
+                in_other_use = number not in (signal.SIGINT, signal.SIGTERM) and before != signal.SIG_DFL
+                if before != signal.SIG_IGN and not in_other_use:
+                    _displaced.setdefault(number, signal.signal(number, handler))
+        yield
+
+
+def _give_back() -> None:
+    while _displaced:
+        signal.signal(*_displaced.popitem())
+
+
+if hasattr(os, "register_at_fork"):  # a helper that an environment forks must end when that tells it to
+    os.register_at_fork(after_in_child=_give_back)
 
 
 class Signals:
     def __init__(self) -> None:
         self.number = 0  # of the last that came
         self._patient = False
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for number in STOPPING if threading.current_thread() is threading.main_thread() else ():
-                before = signal.getsignal(number)
-                in_other_use = number not in (signal.SIGINT, signal.SIGTERM) and before != signal.SIG_DFL
-                if before != signal.SIG_IGN and not in_other_use:  # what `nohup` ignores stays ignored
-                    stack.callback(signal.signal, number, signal.signal(number, self._take))
-            yield
 
     @contextmanager
     def patience(self) -> Iterator[None]:
@@ -33,7 +49,7 @@ class Signals:
         finally:
             self._patient = False
 
-    def _take(self, number: int, _frame: object) -> None:
+    def take(self, number: int, _frame: object) -> None:
         if self.number == number == signal.SIGINT and not self._patient:
             raise KeyboardInterrupt
         self.number = number

@@ -1,6 +1,7 @@
 """Worker processes: each holds one object and answers calls of its methods."""
 
 import atexit
+import errno
 import multiprocessing
 import os
 import pickle
@@ -11,28 +12,20 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from common.harness._signals import STOPPING
-from common.harness.env import PlainEnv
-from common.harness.errors import TrainingError
+from common.harness._machine import usable_cores
+from common.harness._random import seed_everything
+from common.harness._signals import handled_by
+from common.harness.env import PlainEnv, derive_seed
+from common.harness.errors import TrainingError, UsageError
 from common.harness.flags import RunArgs
 
 _SPIN = 0.002  # seconds for which a process stays awake for a message: waking up costs as much as a MuJoCo step
 _PATIENCE = 5  # seconds that a worker has to close its environments
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, max(1, int(quota) // int(period)))
-    return cores
 
 
 def worthwhile_processes(args: RunArgs, model: PlainEnv, count: int) -> int:
@@ -53,22 +46,26 @@ class Crew:
     """Objects that work at the same time: the first in this process, and each other in a worker.
 
     Workers are forked on Linux, which takes no time and needs no `__main__` guard. `isolated` spawns them instead,
-    and gives the first object a worker too.
+    and gives the first object a worker too. Each one's global generators get a seed of their own, made from this one's.
     """
 
     def __init__(self, makers: Sequence[Callable[[], Any]], isolated: bool = False) -> None:
         self._own: list[Any] = []
         self._workers: list[_Worker] = []
         atexit.register(self.close)  # or multiprocessing would wait for ever for workers that nobody closed
+        fork = sys.platform == "linux" and not isolated
         try:
             for make in makers if isolated else makers[1:]:
-                self._workers.append(_Worker(make, fork=sys.platform == "linux" and not isolated))
+                seed = derive_seed(len(self._workers), *np.random.get_state()[1][:4].tolist())  # type: ignore[index]
+                self._workers.append(_Worker(make, seed, fork))
             if not isolated:
                 self._own.append(makers[0]())
             for worker in self._workers:
                 worker.receive()
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                raise UsageError("too few file handles for the workers: raise `ulimit -n`, or use fewer") from None
             raise
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
@@ -78,6 +75,15 @@ class Crew:
             worker.send((method, given))
         results = [getattr(own, method)(*arguments[0]) for own in self._own]
         return results + [worker.receive() for worker in self._workers]
+
+    def step(self) -> None:
+        """Each object's `step()`, which works on shared memory. It costs this process two semaphores a worker."""
+        for worker in self._workers:
+            worker.send(None)
+        for own in self._own:
+            own.step()
+        for worker in self._workers:
+            worker.receive()
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -90,38 +96,73 @@ class Crew:
             self._own.pop().close()
 
 
-class _Worker:
-    def __init__(self, make: Callable[[], Any], fork: bool) -> None:
-        context: Any = multiprocessing.get_context("fork" if fork else "spawn")
-        self._pipe, far_end = context.Pipe()
-        self._spin = fork
-        self._process = context.Process(target=_serve, args=(make, far_end, self._pipe, os.getpid(), fork))
-        self._process.start()
-        far_end.close()
+class _Line(NamedTuple):
+    """One end of a line between two processes. Each message rings a bell, and only one that is not None is piped."""
+
+    pipe: Any
+    own: tuple[Any, Any]  # two semaphores: this end's bell, and whether its message is in the pipe
+    other: tuple[Any, Any]
+    spin: bool
 
     def send(self, message: object) -> None:
-        with suppress(OSError):  # it has died, and `receive` says how
-            self._pipe.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        bell, piped = self.other
+        if message is None:
+            return bell.release()
+        content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        piped.release()
+        bell.release()  # first, since a long message fits the pipe only while it is being read
+        with suppress(OSError):  # the other end has gone, which `receive` finds out
+            self.pipe.send_bytes(content)
+
+    def receive(self, other_lives: Callable[[], bool]) -> Any:
+        bell, piped = self.own
+        awake_until = time.perf_counter() + _SPIN * self.spin
+        while not bell.acquire(block=False):
+            if time.perf_counter() < awake_until:
+                os.sched_yield()  # where other runs share the cores, they get this time
+            elif bell.acquire(timeout=0.2):
+                break
+            elif not other_lives():
+                if not bell.acquire(block=False):  # for its last words
+                    raise EOFError
+                break
+        return pickle.loads(self.pipe.recv_bytes()) if piped.acquire(block=False) else None
+
+
+class _Worker:
+    def __init__(self, make: Callable[[], Any], seed: int, fork: bool) -> None:
+        if multiprocessing.current_process().daemon:
+            raise UsageError("a member of a multiprocessing.Pool cannot start workers: use --vector sync")
+        context: Any = multiprocessing.get_context("fork" if fork else "spawn")
+        near, far = context.Pipe()
+        ours, theirs = ((context.Semaphore(0), context.Semaphore(0)) for _ in range(2))
+        self._line, self._fork = _Line(near, ours, theirs, fork), fork
+        self._process = context.Process(target=_serve, args=(make, seed, _Line(far, theirs, ours, fork), near))
+        self._process.start()
+        far.close()
+        self.send = self._line.send
 
     def receive(self) -> Any:
         try:
-            while not _has_message(self._pipe, self._spin):
-                if not self._process.is_alive() and not self._pipe.poll():  # a child of its own holds the pipe open
-                    raise EOFError
-            result, failure = pickle.loads(self._pipe.recv_bytes())
+            result = self._line.receive(self._process.is_alive)
         except (EOFError, OSError):
             self._process.join(1)
             status = self._process.exitcode or 0
             fate = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             cure = "go on with --resume, and if it happens again add --vector sync"
             raise TrainingError(f"a worker process {fate}: {cure}") from None
-        if failure is not None:
-            raise failure
-        return result
+        if not isinstance(result, Exception):
+            return result
+        if "re-initialize CUDA in forked" in str(result):
+            raise UsageError("this environment uses CUDA, which a forked worker cannot: use --vector async")
+        if not self._fork and str(result).startswith("cannot make"):  # though this process has made one
+            cause = "a spawned worker does not know what this process has registered"
+            raise UsageError(f"{str(result).partition(': ')[0]}, since {cause}: use module:Id, or --vector sync")
+        raise result
 
     def dismiss(self) -> None:
-        self.send(None)
-        self._pipe.close()
+        self.send(("close", ()))
+        self._line.pipe.close()
 
     def bury(self, deadline: float) -> None:
         self._process.join(max(0, deadline - time.monotonic()))
@@ -130,50 +171,41 @@ class _Worker:
         self._process.close()
 
 
-def _has_message(pipe: Connection, spin: bool) -> bool:
-    awake_until = time.perf_counter() + _SPIN
-    while spin and time.perf_counter() < awake_until:
-        if pipe.poll():
-            return True
-        os.sched_yield()  # where other runs share the cores, they get this time
-    return pipe.poll(1)
-
-
-def _serve(make: Callable[[], Any], pipe: Connection, parents_end: Connection, parent: int, spin: bool) -> None:
-    """The life of a worker. Every reply is (result, exception)."""
-    for number in STOPPING:  # sent to the whole group, they must leave it for the last save
-        signal.signal(number, signal.SIG_IGN)
+def _serve(make: Callable[[], Any], seed: int, line: _Line, parents_end: Any) -> None:
+    """The life of a worker. Its answer to an order is the result, or the exception."""
     parents_end.close()
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    torch.set_num_threads(1)  # torch's thread pool does not survive a fork
-    held = None
+    orphaned = threading.Event()
 
-    def reply(result: object, failure: BaseException | None = None) -> None:
-        with suppress(ConnectionError):  # the parent no longer listens
-            pipe.send_bytes(pickle.dumps((result, failure), pickle.HIGHEST_PROTOCOL))
+    def on_signal(*_: Any) -> None:  # one that is sent to the whole group must leave this process for the last save
+        if orphaned.is_set() and not closing:
+            sys.exit(1)
 
-    def next_order() -> Any:
-        with suppress(EOFError, ConnectionError):
-            _has_message(pipe, spin)
-            return pickle.loads(pipe.recv_bytes())
-
-    try:
-        held = make()
-        reply(None)
-        while order := next_order():
-            method, arguments = order
-            reply(getattr(held, method)(*arguments))
-    except Exception as error:
-        reply(None, _with_traceback(error))
-    finally:
-        if held is not None:
-            held.close()
+    held, closing = None, False
+    with handled_by(on_signal):
+        threading.Thread(target=_follow, args=(orphaned,), daemon=True).start()
+        torch.set_num_threads(1)  # torch's thread pool does not survive a fork
+        seed_everything(seed)
+        try:
+            held = make()
+            line.send(None)
+            while (order := line.receive(lambda: not orphaned.is_set()) or ("step", ()))[0] != "close":
+                line.send(getattr(held, order[0])(*order[1]))
+        except Exception as error:
+            line.send(_with_traceback(error))
+        finally:
+            closing = True
+            if held is not None:
+                held.close()
 
 
-def _follow(parent: int) -> None:
-    """End this process with its parent, even after SIGKILL and in the middle of a step."""
-    while sys.platform == "win32" or os.getppid() == parent:  # on Windows only the closed pipe tells
+def _follow(orphaned: threading.Event) -> None:
+    """End this process with its parent, even after SIGKILL and in the middle of a step; politely, if that works."""
+    parent: Any = multiprocessing.parent_process()
+    while parent.is_alive() and (sys.platform == "win32" or os.getppid() == parent.pid):
         time.sleep(0.1)
+    orphaned.set()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_PATIENCE)
     os._exit(1)
 
 

@@ -5,66 +5,19 @@ import errno
 import json
 import math
 import os
-import tempfile
-import time
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from common.harness.errors import TrainingError, UsageError, say
+from common.harness._files import atomic
+from common.harness._machine import out_of_memory
+from common.harness.errors import TrainingError, UsageError
 
 FORMAT = 1
-
-
-@contextmanager
-def atomic(path: Path, instead: Path | None = None) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` only once it is whole and on the disk; or `instead`, while `path` cannot be."""
-    temporary = path.with_name(path.name + ".tmp")
-    try:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        for _ in range(10):
-            with suppress(PermissionError):  # Windows does not replace a file that another process is reading
-                temporary.replace(path)
-                return
-            time.sleep(0.2)
-        temporary.replace(instead or path)
-        if instead:
-            say(f"{path} is open in another process, so this save is {instead}.")
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _aside(path: Path) -> Path:
-    """A name that nothing reads or overwrites. TensorBoard would read any that has "tfevents" in it."""
-    return path.with_name(f"{path.name.replace('tfevents', 'cut')}.{time.time_ns() // 1000}.old")
-
-
-def _set_aside(path: Path) -> None:
-    if path.exists():
-        path.replace(_aside(path))
-
-
-def _require_new_file(path: Path, flag: str, *suffixes: str) -> None:
-    if path.suffix not in suffixes or os.path.exists(path) or not os.path.isdir(path.parent):
-        raise UsageError(f"{flag} needs a new {' or '.join(suffixes)} file in a folder that exists, not {path}")
-    _require_writable(path.parent, flag)
-
-
-def _require_writable(folder: Path, flag: str) -> None:
-    try:
-        folder.mkdir(exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(f"{flag} cannot write to {folder} ({error.strerror}): use a folder of your own") from None
 
 
 def portable(value: Any, name: str = "checkpoint") -> Any:
@@ -112,7 +65,7 @@ def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
     except Exception as error:  # damage surfaces as almost any exception
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EIO):
             raise UsageError(f"cannot read {path} ({error.strerror}): check its permissions and its disk") from None
-        if _out_of_memory(error):
+        if out_of_memory(error):
             raise UsageError(
                 f"{path} is too large for this process's memory: raise the limit, or use best.pt"
             ) from None
@@ -138,19 +91,13 @@ def _verify(path: Path, _version: object) -> None:
             raise zipfile.BadZipFile
 
 
-def _out_of_memory(error: BaseException | None) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, OSError | RuntimeError) and "allocate memory" in str(error)
-
-
 def load_weights(target: Any, state: Any) -> None:
     """Put a saved state into a module, an optimizer or a tensor."""
     load = target.detach().copy_ if isinstance(target, torch.Tensor) else target.load_state_dict
     try:
         load(copy.deepcopy(state))  # or an optimizer would hold on to the mapped file
     except (RuntimeError, ValueError) as error:
-        if _out_of_memory(error):
+        if out_of_memory(error):
             raise
         name = type(target).__name__
         raise UsageError(f"the saved {name} does not fit this script's: use the script in the run folder") from None

@@ -91,7 +91,9 @@ def ray_session(address: str, cpus: int) -> Iterator[Any]:
         dead_end = {"http_proxy": "http://127.0.0.1:9", "no_proxy": "127.0.0.1,localhost"}
         settings |= dead_end | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         workers = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in dead_end}
-        workers["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
+        workers["PYTHONPATH"] = os.pathsep.join(
+            [str(Path(__file__).resolve().parents[2]), os.environ.get("PYTHONPATH", "")]
+        )
         options = dict(num_cpus=cpus, num_gpus=0, include_dashboard=False, runtime_env={"env_vars": workers})
     elif address != "auto":
         try:  # Ray itself would retry for minutes

@@ -13,6 +13,7 @@ from common.harness.device import pick_device
 from common.harness.env import Sizes
 from common.harness.errors import exit_status
 from common.harness.flags import RunArgs, note_idle, parse, resolve, restore
+from common.harness.folder import note_other_code
 from common.harness.play import play_episodes
 
 _Args = TypeVar("_Args", bound=RunArgs)
@@ -44,6 +45,7 @@ def load_agent(
 def play_run(load: Callable[[str, torch.device], Any], args: RunArgs, algorithm: str) -> list[float]:
     """Play the agent that `load` finds in --play. It needs `sizes` and `act(obs, stochastic)`; or export it."""
     args = resolve(args, algorithm)
+    note_other_code(str(args.play), args)
     if args.export:
         playing = ("episodes", "stochastic", "save_trajectories", "render", "capture_video", "env_*")
         note_idle(args, "with --export, which plays nothing", *playing)

@@ -20,8 +20,9 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from common.harness import _atari
 from common.harness._contract import breach, checked, checked_reset, declared_space, guard_time_limits
+from common.harness._notices import FirstSteps, as_pixels
 from common.harness._observations import channels_first, image_shape
-from common.harness.errors import TrainingError, UsageError, _say_once, say
+from common.harness.errors import TrainingError, UsageError, say, say_once
 from common.harness.flags import RunArgs
 
 STEP_CAP = 10_000  # the time limit of an environment that has none, so that every episode ends
@@ -77,6 +78,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         super().__init__(env)
         self._id = env_id
         self._logged = args.log_info if args else ()
+        self._info_keys = tuple(dict.fromkeys(("is_success", *self._logged)))
         self._info: dict[str, Any] = {}  # of the last step
         self._seen = declared_space(env, env_id, "observation_space")
         self._actions: Any = declared_space(env, env_id, "action_space")
@@ -86,6 +88,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         obs_shape = image or (_flat_size(self._seen, env_id),)
         self.observation_space = Box(0, 255, image, np.uint8) if image else Box(-np.inf, np.inf, obs_shape, np.float32)
 
+        self._first_steps = FirstSteps(env, env_id, flattened=not (image or self._is_stock_simulator))
         self._choices = _choices(self._actions, env_id)
         if self._choices:
             self.sizes = Sizes(obs_shape, math.prod(self._choices), discrete=True)
@@ -113,7 +116,12 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         if not isinstance(truncated, bool | np.bool_):
             truncated = self._one_number("`truncated`", 0 if truncated is None else truncated)
         self._info = info if isinstance(info, dict) else {}
-        return self._observation(obs), float(reward), bool(terminated), bool(truncated), self._info
+        if terminated or truncated:  # the reset may write into the same dictionary
+            self._info = dict(self._info)
+        plain = self._observation(obs)
+        if self._first_steps.left:
+            self._first_steps.see(obs, self._info)
+        return plain, float(reward), bool(terminated), bool(truncated), self._info
 
     def native_action(self, action: Any) -> Any:
         """An action, or a batch of them, as the environment takes it: shaped, inside the bounds, offset by `start`."""
@@ -129,11 +137,13 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
     def logged_info(self, info: dict[str, Any] | None = None) -> dict[str, float]:
         """`is_success` and the values that --log-info names, from `info` or else from the last step's."""
         info = self._info if info is None else info
-        numbers = {key: _number(info.get(key)) for key in ("is_success", *self._logged)}
+        numbers = {key: _number(info.get(key)) for key in self._info_keys}
+        if numbers["is_success"] is not None and math.isnan(numbers["is_success"]):
+            numbers["is_success"] = 0.0
         for key in self._logged:
             if numbers[key] is None:
                 keys = ", ".join(map(str, info)) or "nothing"
-                _say_once(f"--log-info: an episode ended with no single number as `{key}`. Its info has {keys}.")
+                say_once(f"--log-info: an episode ended with no single number as `{key}`. Its info has {keys}.")
         return {key: number for key, number in numbers.items() if number is not None}
 
     @property
@@ -146,7 +156,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         seen = self._seen
         try:
             if self.sizes.image:
-                plain = channels_first(obs).copy()
+                plain = as_pixels(channels_first(obs), self._id)
             else:
                 plain = np.array(obs if isinstance(seen, Box) else gym.spaces.flatten(seen, obs), np.float32).ravel()
             # A Discrete one below its range would be flattened without complaint, as if counted from the end.
@@ -267,6 +277,6 @@ def derive_seed(*numbers: int) -> int:
 
 def require_finite(where: str, **arrays: np.ndarray | float) -> None:
     for name, array in arrays.items():
-        if not np.isfinite(array).all():
+        if np.count_nonzero(np.isfinite(array)) < np.size(array):
             cause = "the policy has diverged" if name == "action" else "check the environment"
             raise TrainingError(f"non-finite {name} {where}: {cause}")

@@ -42,7 +42,7 @@ def say(line: str, stream: TextIO | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-_say_once = cache(say)
+say_once = cache(say)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -6,8 +6,10 @@ import inspect
 import json
 import platform
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +17,8 @@ from pathlib import Path
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
-from common.harness.checkpoint import _set_aside, atomic, portable
+from common.harness._files import atomic, set_aside
+from common.harness.checkpoint import portable
 from common.harness.errors import UsageError, say
 from common.harness.flags import RunArgs
 
@@ -27,8 +30,21 @@ def script_of(args: RunArgs) -> Path | None:
     return None
 
 
+def resume_command(args: RunArgs, algorithm: str, folder: Path) -> str:
+    words = ["python", str(script_of(args) or f"{algorithm}.py"), "--resume", str(folder)]
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def note_other_code(source: str | Path, args: RunArgs) -> None:
+    """Say so if the run in this folder, or of this checkpoint file, was last trained by another script text."""
+    folder = Path(source).parent if Path(source).is_file() else Path(source)
+    copies = sorted(folder.glob("*.py"), key=lambda path: path.stat().st_mtime_ns)
+    if (script := script_of(args)) and copies and copies[-1].read_bytes() != script.read_bytes():
+        say(f"This run was made by other code than {script.name}. Its own is saved as {copies[-1]}.")
+
+
 def choose_folder(args: RunArgs, algorithm: str) -> Path:
-    if file := _resumed_file(args):
+    if file := resumed_file(args):
         return file.parent
     if given := args.resume or args.run_dir:
         return Path(given)
@@ -37,7 +53,7 @@ def choose_folder(args: RunArgs, algorithm: str) -> Path:
     return Path("runs", f"{name}__{time.time_ns() // 1000}")  # microseconds: runs that start together stay apart
 
 
-def _resumed_file(args: RunArgs) -> Path | None:
+def resumed_file(args: RunArgs) -> Path | None:
     """The checkpoint that --resume names, if it does not name a folder."""
     path = Path(args.resume or "")
     return path if path.suffix == ".pt" and path.is_file() else None
@@ -48,7 +64,7 @@ def _numbered_copies(folder: Path) -> dict[int, Path]:
     return {int(match[1]): path for path, match in matches.items() if match}
 
 
-def _rewind(folder: Path, source: Path, step: int) -> bool:
+def rewind(folder: Path, source: Path, step: int) -> bool:
     """If the run goes on from a checkpoint that is not its last, set the later ones aside, and say that it does."""
     latest = folder / "checkpoint.pt"
     later = [path for number, path in _numbered_copies(folder).items() if number > step]
@@ -57,9 +73,9 @@ def _rewind(folder: Path, source: Path, step: int) -> bool:
     say(f"Going on from step {step:,}. Other checkpoints and later rows are set aside as *.old.")
     videos = [path for path in folder.glob("videos/step-*.mp4") if int(path.name.split("-")[1]) > step]
     for path in [*later, *videos, folder / "best.pt"]:
-        _set_aside(path)
+        set_aside(path)
     if source != latest:
-        _set_aside(latest)
+        set_aside(latest)
         with source.open("rb") as original, atomic(latest) as file:
             shutil.copyfileobj(original, file)
     return True

@@ -1,29 +1,27 @@
 """Playing whole episodes with a policy: evaluation, --play, videos and trajectories."""
 
-import ctypes.util
-import math
-import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 
-from common.harness._workers import Crew, shares, worthwhile_processes
-from common.harness.checkpoint import _require_new_file, _require_writable, atomic
-from common.harness.device import get_random_state, seed_everything, set_random_state
-from common.harness.env import PlainEnv, Sizes, derive_seed, make_env, require_finite
-from common.harness.errors import UsageError, import_extra, say
+from common.harness._files import atomic, require_new_file, require_writable
+from common.harness._journal import success_rate
+from common.harness._random import get_random_state, seed_everything, set_random_state
+from common.harness._render import Rendered, check_rendering, render_mode
+from common.harness._team import Team
+from common.harness._workers import worthwhile_processes
+from common.harness.env import Sizes, derive_seed, make_env, require_finite
+from common.harness.errors import UsageError, say
 from common.harness.flags import RunArgs
 
 Policy = Callable[[np.ndarray], np.ndarray]  # a batch of raw observations -> a batch of actions
 _Info = dict[str, float]
-_Outcome = tuple[np.ndarray, float, bool, bool, _Info]  # next observation, reward, terminated, truncated, logged info
 _SIDE_BY_SIDE = 16  # the most episodes that are played at once
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated", "episode")
 
@@ -45,26 +43,19 @@ def evaluate(
     return [total for total, _, _ in episodes]
 
 
-def _success_rate(infos: list[_Info]) -> float | None:
-    """An episode that does not report `is_success` has failed, unless none does."""
-    if any("is_success" in info for info in infos):
-        return float(np.mean([bool(info.get("is_success")) for info in infos]))
-    return None
-
-
 def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
     """--play: print each episode and a summary, and save what the flags ask for."""
     source, target = Path(args.play or "."), Path(args.save_trajectories or "")
     if args.export:
         raise UsageError("this script has no --export: export its run with the script that it is a copy of")
     if args.save_trajectories:
-        _require_new_file(target, "--save-trajectories", ".npz")
+        require_new_file(target, "--save-trajectories", ".npz")
     check_rendering(args)
     seed_everything(args.seed)
     torch.set_num_threads(args.threads)
     videos = (source.parent if source.is_file() else source) / "videos/play"
     if args.capture_video:
-        _require_writable(videos.parent, "--capture-video")
+        require_writable(videos.parent, "--capture-video")
     returns: list[float] = []
     infos: list[_Info] = []
     steps: list[tuple[Any, ...]] = []
@@ -80,7 +71,7 @@ def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
                 np.savez_compressed(file, **arrays)
         except OSError as error:
             raise UsageError(f"cannot write {target} ({error.strerror}): make room, or choose another path") from None
-    if (rate := _success_rate(infos)) is not None:
+    if (rate := success_rate([info.get("is_success") for info in infos])) is not None:
         say(f"success_rate={rate:.2f}", sys.stdout)
     say(f"mean_return={np.mean(returns):.2f} std_return={np.std(returns):.2f} episodes={len(returns)}", sys.stdout)
     return returns
@@ -93,106 +84,53 @@ def _episodes(
     with make_env(args, sizes.image) as model:
         check_sizes(sizes, model.sizes, args)
     width = min(args.episodes, _SIDE_BY_SIDE) if model._is_stock_simulator else 1
-    together = 1 if _render_mode(args) else width
-    may_fork = getattr(args, "vector", None) in ("auto", "workers")
-    parts = shares(together, worthwhile_processes(args, model, together) if may_fork else 1)
-    with closing(Crew([partial(_Stage, args, sizes.image, videos)] * len(parts))) as crew:
+    together = 1 if render_mode(args) else width
+    may_fork = getattr(args, "vector", None) in ("auto", "workers") and args.threads == 1  # threads survive no fork
+    processes = worthwhile_processes(args, model, together) if may_fork else 1
+    with ExitStack() as stack:
+        shown = stack.enter_context(closing(Rendered(args, sizes.image, videos))) if render_mode(args) else None
+        make = (lambda: shown.env) if shown else partial(make_env, args, sizes.image)
+        team = stack.enter_context(closing(Team(make, model, together, processes)))
         for first in range(0, args.episodes, together):
             wave = range(first, args.episodes)[:together]
-            groups = [wave[part] for part in parts]
-            totals, lengths = dict.fromkeys(wave, 0.0), dict.fromkeys(wave, 0)
-            infos: dict[int, _Info] = {}
-            recorded: dict[int, list[tuple[Any, ...]]] = {episode: [] for episode in wave}
-            for episode, obs, action, outcome in _play_wave(policy, crew, groups, width):
-                next_obs, reward, terminated, truncated, infos[episode] = outcome
-                totals[episode] += reward
-                lengths[episode] += 1
+            totals, lengths = np.zeros(together), np.zeros(together, int)
+            recorded: list[list[tuple[Any, ...]]] = [[] for _ in wave]
+            for playing, obs, actions, next_obs, rewards, *ends in _play_wave(policy, team, wave, width, args, shown):
+                totals += np.where(playing, rewards, 0)
+                lengths += playing
                 if steps is not None:
-                    native = model.native_action(action)
-                    recorded[episode].append((obs, native, reward, next_obs, terminated, truncated, episode))
-            for episode in wave:
+                    columns = obs, model.native_action(actions), rewards, next_obs, *ends, wave
+                    for row in np.flatnonzero(playing):
+                        recorded[row].append(tuple(column[row] for column in columns))
+            for row, transitions in enumerate(recorded):
                 if steps is not None:
-                    steps += recorded[episode]
-                yield totals[episode], lengths[episode], infos[episode]
+                    steps += transitions
+                yield totals[row].item(), lengths[row].item(), team.logged_info(row)
 
 
 def _play_wave(
-    policy: Policy, crew: Crew, groups: list[range], width: int
-) -> Iterator[tuple[int, np.ndarray, Any, _Outcome]]:
-    """Every (episode, observation, action, outcome) of some episodes, of which each process plays one group.
+    policy: Policy, team: Team, wave: range, width: int, args: RunArgs, shown: Rendered | None
+) -> Iterator[tuple[np.ndarray, ...]]:
+    """Each step of some episodes: which are still playing, their observations and actions, and what those led to.
 
     The policy always gets `width` rows, and an episode always has the same one. So its actions round alike whether it
     is played beside others, or alone for a video.
     """
-    starts = crew.call("begin", [(group,) for group in groups])
-    living = {episode: obs for share in starts for episode, obs in share.items()}
-    rows = np.stack([next(iter(living.values()))] * width)
-    while living:
-        where = f"in played episode {' or '.join(map(str, living))}"
-        for episode, obs in living.items():
-            rows[episode % width] = obs
-        actions = policy(rows.copy())
-        require_finite(where, observation=rows, action=actions)
-        orders = [{episode: actions[episode % width] for episode in group if episode in living} for group in groups]
-        for share in crew.call("step", [(order,) for order in orders]):
-            for episode, outcome in share.items():
-                next_obs, reward, terminated, truncated, _ = outcome
-                if not math.isfinite(reward):
-                    require_finite(f"in played episode {episode}", reward=reward)
-                yield episode, living[episode], actions[episode % width], outcome
-                living[episode] = next_obs
-                if terminated or truncated:
-                    del living[episode]
-
-
-class _Stage:
-    """The environments on which one process plays its episodes, and the video of one."""
-
-    def __init__(self, args: RunArgs, images: bool, videos: Path) -> None:
-        self._args, self._images, self._videos = args, images, videos
-        self._envs: list[PlainEnv] = []
-        self._video: Any = None
-
-    def begin(self, episodes: range) -> dict[int, np.ndarray]:
-        while len(self._envs) < len(episodes):
-            self._envs.append(env := make_env(self._args, self._images, _render_mode(self._args)))
-            if self._args.capture_video and hasattr(env.unwrapped, "mujoco_renderer") and not self._images:
-                _set_up_camera(env.unwrapped, self._args)  # not for a policy that may be looking through it
-        self._playing = dict(zip(episodes, self._envs, strict=False))
-        if self._args.capture_video:  # streamed: Gymnasium's recorder holds a whole episode's frames in memory
-            self._videos.parent.mkdir(exist_ok=True)
-            fps = self._envs[0].metadata.get("render_fps", 30)
-            writer = import_extra("imageio.v2", "video").get_writer
-            self._video = writer(f"{self._videos}-episode-{episodes[0]}.mp4", fps=fps, macro_block_size=2)
-        return {n: env.reset(seed=derive_seed(self._args.seed, n))[0] for n, env in self._playing.items()}
-
-    def step(self, actions: dict[int, Any]) -> dict[int, _Outcome]:
-        if self._video is not None:
-            self._video.append_data(self._envs[0].render())
-        outcomes = {}
-        for episode, action in actions.items():
-            env = self._playing[episode]
-            obs, reward, terminated, truncated, _ = env.step(action)
-            over = terminated or truncated
-            outcomes[episode] = obs, reward, terminated, truncated, env.logged_info() if over else {}
-            if over and self._video is not None:
-                self._video.close()
-        return outcomes
-
-    def close(self) -> None:
-        if self._video is not None:
-            self._video.close()
-        for env in self._envs:
-            env.close()
-
-
-def _set_up_camera(env: Any, args: RunArgs) -> None:
-    """Gymnasium's default camera stands still, and a robot that runs is soon out of the picture."""
-    names = [env.model.camera(number).name for number in range(env.model.ncam)]
-    if "track" in names and "camera" not in args.env_kwargs:
-        env.mujoco_renderer.camera_id = names.index("track")
-    if os.environ.get("MUJOCO_GL") == "osmesa":  # in software, shadows and multisampling take most of the time
-        env.model.vis.quality.shadowsize = env.model.vis.quality.offsamples = 0
+    where = f"in played episode {wave[0]}" + f" to {wave[-1]}" * (len(wave) > 1)
+    starts = team.begin([derive_seed(args.seed, episode) for episode in wave])
+    obs = np.resize(starts, team.board["obs"].shape)
+    playing = np.arange(len(obs)) < len(wave)
+    if shown:
+        shown.begin(wave[0])
+    while playing.any():
+        actions = policy(np.resize(obs, (width, *obs.shape[1:])))[wave[0] % width :][: len(obs)]
+        require_finite(where, observation=obs[playing], action=actions[playing])
+        if shown:
+            shown.add_frame()
+        next_obs, rewards, terminated, truncated = team.step(actions, playing)
+        require_finite(where, reward=rewards)
+        yield playing, obs, actions, next_obs, rewards, terminated, truncated
+        obs, playing = next_obs, playing & ~(terminated | truncated)
 
 
 def check_sizes(saved: Sizes, found: Sizes, args: RunArgs) -> None:
@@ -201,37 +139,3 @@ def check_sizes(saved: Sizes, found: Sizes, args: RunArgs) -> None:
             f"the run was trained on {saved._in_words()}, but {args.env_id} has {found._in_words()}: "
             "use an environment of the same sizes"
         )
-
-
-def check_rendering(args: RunArgs) -> None:
-    """Try a frame now, so that a missing piece does not end a run at its first evaluation."""
-    if not (mode := _render_mode(args)):
-        return
-    headless = sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
-    if args.render and headless:
-        raise UsageError("--render needs a display and there is none: use --capture-video")
-    if args.capture_video:
-        import_extra("imageio_ffmpeg", "video")
-    if headless and ctypes.util.find_library("OSMesa"):
-        os.environ.setdefault("MUJOCO_GL", "osmesa")
-    cure = "without a display, MuJoCo needs MUJOCO_GL=egl, or MUJOCO_GL=osmesa and Debian's libosmesa6"
-    with make_env(args) as env:
-        if mode not in env.metadata.get("render_modes", ()):
-            raise UsageError(f"{args.env_id} has no render mode `{mode}`: drop --render and --capture-video")
-        mujoco = hasattr(env.unwrapped, "mujoco_renderer")
-    if mujoco and headless and os.environ.get("MUJOCO_GL") not in ("osmesa", "egl"):
-        raise UsageError(f"cannot render {args.env_id}: {cure}")
-    try:
-        with make_env(args, render_mode=mode) as env:
-            env.reset(seed=0)
-            env.render()
-    except gym.error.DependencyNotInstalled as error:
-        raise UsageError(f"cannot render {args.env_id}: {error}") from None
-    except Exception as error:
-        if not mujoco:
-            raise
-        raise UsageError(f"cannot render {args.env_id} ({type(error).__name__}): {cure}") from None
-
-
-def _render_mode(args: RunArgs) -> str | None:
-    return "human" if args.render else "rgb_array" if args.capture_video else None

@@ -1,14 +1,10 @@
-"""One training run: its step count, progress, logs and checkpoints, and the signals that stop it."""
+"""One training run: its steps, and when it is evaluated, saved and stopped."""
 
 import copy
 import dataclasses
 import errno
-import math
-import shlex
 import signal
 import sys
-import time
-from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self, SupportsFloat
@@ -16,24 +12,38 @@ from typing import Any, Self, SupportsFloat
 import numpy as np
 import torch
 
-from common.harness._kept import load_policy, load_state, policy_of, state_of
-from common.harness._progress import Progress
-from common.harness._signals import Signals
-from common.harness.checkpoint import _out_of_memory, _set_aside, load_checkpoint, save_checkpoint
-from common.harness.device import get_random_state, pick_device, seed_everything, set_random_state
+from common.harness._compile import compiled_forms
+from common.harness._files import set_aside
+from common.harness._journal import Journal, describe_network
+from common.harness._kept import (
+    flush_denormals,
+    load_policy,
+    load_state,
+    note_strange_observations,
+    policy_of,
+    state_of,
+)
+from common.harness._machine import out_of_memory
+from common.harness._random import get_random_state, seed_everything, set_random_state
+from common.harness._render import check_rendering
+from common.harness._replay import replaying
+from common.harness._signals import Signals, handled_by
+from common.harness.checkpoint import load_checkpoint, save_checkpoint
+from common.harness.device import pick_device
 from common.harness.env import Sizes
-from common.harness.errors import TrainingError, UsageError, import_extra, say
+from common.harness.errors import TrainingError, UsageError, say
 from common.harness.flags import RunArgs, note_idle
 from common.harness.folder import (
-    _resumed_file,
-    _rewind,
     check_unused,
     choose_folder,
     lock_folder,
-    script_of,
+    note_other_code,
+    resume_command,
+    resumed_file,
+    rewind,
     write_record,
 )
-from common.harness.play import Policy, _success_rate, check_rendering, check_sizes, evaluate
+from common.harness.play import Policy, check_sizes, evaluate
 from common.logger import Episode, Logger
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -54,14 +64,9 @@ class Run:
         self._failed = False
         self._unevaluated = False  # whether an evaluation of this step is due and not done
         self._best: dict[str, Any] | None = None  # the step, return and state of the best evaluation
-        self._successes: deque[float | None] = deque(maxlen=100)  # `is_success` of the last episodes
-        self._started = self._flushed = time.monotonic()
-        self._logged = 0  # the step of the last `log`
-        self._source = _resumed_file(args) or self.folder / "checkpoint.pt"
+        self._source = resumed_file(args) or self.folder / "checkpoint.pt"
         check_unused(self.folder, bool(args.resume), from_file=self._source.name != "checkpoint.pt")
-        if not args.track:
-            note_idle(args, "without --track", "wandb_*")
-        self._wandb = import_extra("wandb", "wandb") if args.track else None
+        self._journal = Journal(args)
         if args.episodes:
             check_rendering(args)
         else:
@@ -76,6 +81,9 @@ class Run:
         self._exit.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(self._args.threads)
         seed_everything(self._args.seed)
+        self._exit.callback(compiled_forms.reset, compiled_forms.set({} if self._args.compile else None))
+        graphs = getattr(self._args, "cuda_graphs", False)
+        self._replays = self._exit.enter_context(replaying(self.device)) if graphs else None
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
@@ -88,7 +96,7 @@ class Run:
                 raise
         if isinstance(error, OSError) and error.errno in _DISK_FULL:
             raise TrainingError(f"cannot write to {self.folder} ({error.strerror}): make room, then --resume") from None
-        if _out_of_memory(error):
+        if out_of_memory(error):
             cure = "lower the sizes of the networks, the batch or the buffer"
             raise TrainingError(f"out of memory at step {self.step}: {cure}") from None
 
@@ -100,6 +108,7 @@ class Run:
         check_sizes(Sizes(**checkpoint["sizes"]), agent.sizes, self._args)
         load_policy(agent, scaler, checkpoint["state"])
         say(f"Starting from {self._args.init_from}, at its step {checkpoint['step']:,}.")
+        note_other_code(self._args.init_from, self._args)
         self._unevaluated = True
         return True
 
@@ -108,24 +117,22 @@ class Run:
         self._sizes, self._kept = sizes, objects
         if self._args.init_from and not (self.resumed or self._unevaluated):
             raise UsageError("this script has no --init-from: call run.warm_start(agent) once the agent is built")
+        if self._unevaluated:
+            note_strange_observations(objects, self._args)
         if not self._locked:
             self._exit.callback(lock_folder(self.folder).release)
             check_unused(self.folder, resuming=False)  # another process may have taken it meanwhile
         logs = self._restore() if self.resumed else {}
-        self._exit.enter_context(self._signals.listening())
-        rewound = self.resumed and _rewind(self.folder, self._source, self.step)
+        self._exit.enter_context(handled_by(self._signals.take))
+        rewound = self.resumed and rewind(self.folder, self._source, self.step)
         if not self.finished:
             write_record(self.folder, self._args, self._algorithm, self.device, self.step)
-        self._logger = Logger(self.folder, self.step, logs, keep_later=rewound)
-        self._exit.callback(lambda: self._logger.close(self._failed))
-        self._logger.header("episodes.tsv", ["step", "env", "return", "length", "seconds"])
-        self._logger.header("eval.tsv", ["step", "mean_return", "std_return", "episodes", "seconds"])
-        if self._wandb:
-            where = dict(project=self._args.wandb_project_name, entity=self._args.wandb_entity, dir=self.folder)
-            config = dataclasses.asdict(self._args)
-            self._logger.mirror = self._wandb.init(name=self.folder.name, config=config, **where)
-            self._logger.mirror.define_metric("*", step_metric="global_step")
-        self._introduce()
+        logger = Logger(self.folder, self.step, logs, keep_later=rewound)
+        self._exit.callback(lambda: self._journal.close(self._failed))
+        self._journal.open(logger, self.folder, self.step)
+        say(f"Run folder: {self.folder}" + (f", resumed at step {self.step:,}" if self.resumed else ""))
+        say(f"Learning on {self.device}" + (f", with {objects['envs']}." if "envs" in objects else "."))
+        say(describe_network(sizes, getattr(objects.get("agent"), "kind", "MLP")))
         if self.finished:
             say("This run has spent its budget: raise --total-timesteps to go on.")
         elif self.resumed:
@@ -135,20 +142,6 @@ class Run:
             self.evaluate(objects["agent"].act)
             if self.finished or self._signals.number:
                 self.save_if_due()
-        self._progress = Progress(self.step, self._args.total_timesteps)
-        self._exit.callback(self._progress.close)
-
-    def _introduce(self) -> None:
-        sizes, kept = self._sizes, self._kept
-        say(f"Run folder: {self.folder}" + (f", resumed at step {self.step:,}" if self.resumed else ""))
-        say(f"Learning on {self.device}" + (f", with {kept['envs']}." if "envs" in kept else "."))
-        if sizes.image:
-            network = f"CNN on {'×'.join(map(str, sizes.obs_shape))}"
-        else:
-            kind = getattr(kept.get("agent"), "kind", "MLP")
-            network = f"{kind} on {sizes.obs_dim:,} input{'s' * (sizes.obs_dim > 1)}"
-        actions = f"{sizes.act_dim:,} {'discrete' if sizes.discrete else 'continuous'} action"
-        say(f"Network: {network}, for {actions}{'s' * (sizes.act_dim > 1)}.")
 
     @property
     def finished(self) -> bool:
@@ -157,51 +150,27 @@ class Run:
 
     @property
     def seconds(self) -> float:
-        return round(time.monotonic() - self._started, 3)
+        return self._journal.seconds
 
     def advance(self, steps: int, episodes: Iterable[Episode]) -> None:
         """Count one iteration's steps and log the episodes that ended in it."""
         self.step, self._stride = self.step + steps, steps
         if self.step > self._args.total_timesteps:
             say(f"The last iteration took {steps:,} steps, which passes the budget: the run ends at {self.step:,}.")
-        for episode in episodes:
-            step, env, total, length = episode
-            self._progress.returns.append(total)
-            row = {"step": step, "env": env, "return": total, "length": length, "seconds": self.seconds}
-            self.write("episodes.tsv", row)
-            self._logger.scalars(step, {"charts/episodic_return": total, "charts/episodic_length": length})
-            self._log_info(step, getattr(episode, "info", {}))
-        self._progress.show(self.step)
-        if (now := time.monotonic()) > self._flushed + 1:
-            self._flushed = now
-            self._logger.flush()
-
-    def _log_info(self, step: int, info: Mapping[str, float]) -> None:
-        values = {f"info/{key}": info[key] for key in self._args.log_info if key in info}
-        self._successes.append(info.get("is_success"))
-        if self._successes.count(None) < len(self._successes):
-            values["charts/success_rate"] = sum(map(bool, self._successes)) / len(self._successes)
-        if values:
-            self._logger.scalars(step, values)
+        self._journal.episodes(episodes, self.step)
 
     def every(self, steps: int) -> bool:
         """Whether the last iteration reached a multiple of `steps`. Never, for 0."""
         return steps > 0 and self.step // steps > (self.step - self._stride) // steps
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
-        """Write to TensorBoard. This is where the host waits for the device."""
-        values = {tag: float(value) for tag, value in metrics.items()}
-        for tag, value in values.items():
-            if tag.startswith("losses/") and not math.isfinite(value):
-                raise TrainingError(f"non-finite {tag} at step {self.step}: scale the rewards or lower the step size")
-        if self._logged != self.step:
-            self._logged, values["charts/SPS"] = self.step, self._progress.pace(self.step)
-        self._logger.scalars(self.step, values)
+        """Write to TensorBoard. This is where the host waits for the device, once."""
+        self._journal.metrics(metrics, self.step, self.device)
 
-    def write(self, table: str, columns: dict[str, Any]) -> None:
+    def write(self, table: str, columns: Mapping[Any, Any]) -> None:
         """Append rows to a table in the run folder. A (rows, n) array or tensor makes columns name_0 … name_n-1."""
         arrays = {k: v.detach().cpu().numpy() if isinstance(v, torch.Tensor) else v for k, v in columns.items()}
-        self._logger.rows(table, arrays)
+        self._journal.logger.rows(table, arrays)
 
     def end_iteration(self, policy: Policy) -> None:
         """Evaluate and save if it is time, and stop if a signal has come. Call this last in an iteration."""
@@ -236,14 +205,7 @@ class Run:
             raise
         self._unevaluated = False
         mean, std = float(np.mean(returns)), float(np.std(returns))
-        row = dict(step=self.step, mean_return=mean, std_return=std, episodes=len(returns), seconds=self.seconds)
-        self.write("eval.tsv", row)
-        self._logger.scalars(self.step, {"eval/episodic_return": mean})
-        line = f"step {self.step:,}: evaluation return {mean:,.1f} ± {std:,.1f}"
-        if (rate := _success_rate(infos)) is not None:
-            self._logger.scalars(self.step, {"eval/success_rate": rate})
-            line += f", success rate {rate:.0%}"
-        say(line)
+        self._journal.evaluation(mean, std, infos, self.step)
         if "agent" in self._kept and (not self._best or mean >= self._best["mean_return"]):
             state = copy.deepcopy(policy_of(self._kept, self.step))
             self._best = {"step": self.step, "mean_return": mean, "state": state}
@@ -251,12 +213,16 @@ class Run:
 
     def save_if_due(self) -> None:
         """Call this last in an iteration. It is also where a signal stops the run."""
+        if self.every(100) and self.device.type == "cpu":
+            flush_denormals(self._kept)
+        if self._replays and not self._replays.graphs and self.step == self._stride:
+            say("--cuda-graphs has no effect, since this script marks no function with @harness.replayed.")
         stop = self._signals.number
         if stop or self.finished or self.every(self._args.checkpoint_every):
             self._save()
         if stop:
-            command = ["python", str(script_of(self._args) or f"{self._algorithm}.py"), "--resume", str(self.folder)]
-            say(f"Stopped and saved at step {self.step:,}. To go on: {shlex.join(command)}")
+            command = resume_command(self._args, self._algorithm, self.folder)
+            say(f"Stopped and saved at step {self.step:,}. To go on: {command}")
             sys.exit(128 + stop)
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
@@ -270,10 +236,10 @@ class Run:
                 "step": self.step,
                 "stride": self._stride,
                 "seconds": self.seconds,
-                "logs": self._logger.sync(),
+                "logs": self._journal.logger.sync(),
                 "random": get_random_state(self.device),
                 "unevaluated": self._unevaluated,
-                "successes": list(self._successes),
+                "successes": list(self._journal.successes),
                 "best": self._best,
             }
             self._write("checkpoint.pt", checkpoint)
@@ -284,18 +250,19 @@ class Run:
         if self._best:
             self._write("best.pt", self._best)
         else:
-            _set_aside(self.folder / "best.pt")
+            set_aside(self.folder / "best.pt")
 
     def _restore(self) -> dict[str, int]:
         checkpoint = load_checkpoint(self._source, self._algorithm)
         if "logs" not in checkpoint:
             raise UsageError(f"{self._source} holds only a policy: use --init-from, or --resume {self.folder}")
         check_sizes(Sizes(**checkpoint["sizes"]), self._sizes, self._args)
+        note_other_code(self.folder, self._args)
         load_state(self._kept, checkpoint["state"])
         set_random_state(checkpoint["random"], self.device)
         self.step, self._stride = checkpoint["step"], checkpoint["stride"]
-        self._started -= checkpoint["seconds"]
+        self._journal.started -= checkpoint["seconds"]
         self._unevaluated = checkpoint.get("unevaluated", False)
-        self._successes.extend(checkpoint.get("successes", ()))
+        self._journal.successes.extend(checkpoint.get("successes", ()))
         self._best = copy.deepcopy(checkpoint.get("best"))  # or it would hold on to the mapped file
         return dict(checkpoint["logs"])

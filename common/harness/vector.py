@@ -1,19 +1,20 @@
 """Environments stepped side by side: one kind of step on every back end, and a state that can be saved."""
 
+from collections import deque
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from common.harness._workers import Crew, shares, usable_cores, worthwhile_processes
+from common.harness._machine import usable_cores
+from common.harness._team import Team
+from common.harness._workers import worthwhile_processes
 from common.harness.env import PlainEnv, derive_seed, make_env, require_finite
 from common.harness.errors import UsageError, import_extra, say
 from common.harness.flags import VectorArgs, note_idle
 from common.logger import Episode
 
 _REPLAY_LIMIT = 30_000  # the longest unfinished episode whose actions are kept for a resume
-_History = tuple[int, np.ndarray]  # an episode's number in its environment, and the actions taken in it so far
-_Ending = tuple[np.ndarray, dict[str, float]]  # the next episode's first observation, and the ended one's logged info
 
 
 class Step(NamedTuple):
@@ -30,22 +31,26 @@ class Envs:
         self._args, self._step = args, 0
         self._model = make_env(args, images)
         self.sizes = self._model.sizes
-        if not _only_one(args):
+        only_one = args.num_envs == 1 and not args.episodes and args.vector not in ("async", "envpool")
+        if not only_one:  # otherwise it is also the one to train on: some can be opened only once
             self._model.close()
         if args.vector in ("sync", "async"):
             note_idle(args, f"with --vector {args.vector}", "env_workers")
-        self._envs: _Pool | _Gymnasium
+        self._envs: _Pool | Team
         if args.vector == "envpool":
             self._envs = _Pool(args, self._model, self._step)
         else:
-            self._envs = _Gymnasium(args, self._model, images)
+            make = (lambda: self._model) if only_one else partial(make_env, args, images)
+            processes = _processes(args, self._model)
+            self._envs = Team(make, self._model, args.num_envs, processes, args.seed, isolated=args.vector == "async")
         self._returns = np.zeros(args.num_envs)
         self._lengths = np.zeros(args.num_envs, np.int64)
+        self._taken: deque[np.ndarray] = deque(maxlen=_REPLAY_LIMIT)  # each step's actions, back to the oldest start
         self._episodes: list[Episode] = []
 
     def __enter__(self) -> Self:
         try:
-            self.obs: np.ndarray = self._envs.reset()
+            self.obs: np.ndarray = self._begin([0] * self._args.num_envs)
             require_finite("at step 0", observation=self.obs)
         except BaseException:
             self.__exit__()
@@ -63,20 +68,23 @@ class Envs:
         self._step += len(actions)
         where = f"at step {self._step}"
         require_finite(where, action=actions)
-        step, endings = self._envs.step(actions)
+        step = Step(*self._envs.step(actions))
         require_finite(where, observation=step.next_obs, reward=step.reward)
         self.obs = step.next_obs
+        self._taken.append(np.array(actions))
         self._returns += step.reward
         self._lengths += 1
-        if endings:
-            done = step.terminated | step.truncated
-            first_obs, infos = zip(*endings, strict=True)
-            for index, info in zip(np.flatnonzero(done).tolist(), infos, strict=True):
+        ended = (step.terminated | step.truncated).nonzero()[0]
+        if len(ended):
+            for index in ended.tolist():
+                info = self._envs.logged_info(index)
                 self._episodes.append(Episode(self._step, index, self._returns[index], self._lengths[index], info))
-            self._returns[done] = 0
-            self._lengths[done] = 0
+            self._returns[ended] = 0
+            self._lengths[ended] = 0
+            for _ in range(len(self._taken) - self._lengths.max()):
+                self._taken.popleft()
             self.obs = step.next_obs.copy()
-            self.obs[done] = first_obs
+            self.obs[ended] = self._envs.board["first_obs"][ended]
             require_finite(where, observation=self.obs)
         return step
 
@@ -90,127 +98,55 @@ class Envs:
         return episodes
 
     def state_dict(self) -> dict[str, Any]:
-        histories = None if isinstance(self._envs, _Pool) else self._envs.histories()
+        """A simulator cannot be pickled, but its episode can be replayed from its number and its actions so far."""
+        histories = None
+        if isinstance(self._envs, Team):
+            starts = np.maximum(0, len(self._taken) - self._lengths)
+            taken = [[actions[row] for actions in self._taken][start:] for row, start in enumerate(starts)]
+            histories = list(zip(self._envs.board["episode"].tolist(), map(np.array, taken), strict=True))
         return dict(step=self._step, obs=self.obs, returns=self._returns, lengths=self._lengths, histories=histories)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A simulator cannot be pickled, but its episode can be replayed from the seed and the actions."""
-        self._step, exact = state["step"], False
+        self._step = state["step"]
+        numbers = [number for number, _ in state["histories"] or ()] or [0] * len(self.obs)
         if isinstance(self._envs, _Pool):
             self._envs.close()
             self._envs = _Pool(self._args, self._model, self._step)
-        elif state["histories"]:
-            obs = self._envs.replay([(number, np.array(taken.numpy())) for number, taken in state["histories"]])
-            lengths = [len(taken) for _, taken in self._envs.histories()]
-            exact = np.array_equal(obs, state["obs"].numpy()) and lengths == state["lengths"].tolist()
-        if exact:
-            self.obs, self._returns, self._lengths = (state[k].numpy().copy() for k in ("obs", "returns", "lengths"))
-        else:
-            say("These episodes cannot be replayed (EnvPool, an ignored seed or a very long one): starting fresh ones.")
-            self.obs = self._envs.reset()
+        elif [len(taken) for _, taken in state["histories"] or ()] == state["lengths"].tolist():
+            obs = self._replay(self._envs, numbers, [taken.numpy() for _, taken in state["histories"]])
+            if np.array_equal(obs, state["obs"].numpy()) and self._envs.board["episode"].tolist() == numbers:
+                self.obs, self._returns, self._lengths = obs, *(state[k].numpy().copy() for k in ("returns", "lengths"))
+                return
+        say("These episodes cannot be replayed (EnvPool, an ignored seed or a very long one): starting fresh ones.")
+        self.obs = self._begin([number + 1 for number in numbers])
 
+    def _begin(self, numbers: list[int]) -> np.ndarray:
+        if isinstance(self._envs, _Pool):
+            return self._envs.reset()
+        self._envs.board["episode"][:] = numbers
+        return self._envs.begin([derive_seed(self._args.seed, row, number) for row, number in enumerate(numbers)])
 
-def _only_one(args: VectorArgs) -> bool:
-    """Whether the environment that gave the sizes is also the one to train on: some can be opened only once."""
-    return args.num_envs == 1 and not args.episodes and args.vector not in ("async", "envpool")
-
-
-class _Gymnasium:
-    """Gymnasium's environments, in shares. Who steps a share changes no number."""
-
-    def __init__(self, args: VectorArgs, model: PlainEnv, images: bool) -> None:
-        processes = {
-            "auto": worthwhile_processes(args, model, args.num_envs),
-            "sync": 1,
-            "workers": args.env_workers or usable_cores(),
-            "async": args.num_envs,
-        }
-        isolated = args.vector == "async"
-        self._rows = shares(args.num_envs, processes[args.vector])
-        made = [model] if _only_one(args) else []
-        self._crew = Crew([partial(_Share, args, images, rows, made) for rows in self._rows], isolated)
-        self.place = f"{len(self._rows)} processes" if self._rows[1:] else "a worker" if isolated else "this process"
-
-    def reset(self) -> np.ndarray:
-        return np.concatenate(self._crew.call("reset"))
-
-    def step(self, actions: np.ndarray) -> tuple[Step, list[_Ending]]:
-        answers = self._crew.call("step", [(actions[rows],) for rows in self._rows])
-        next_obs = np.concatenate([obs for obs, _, _ in answers])
-        rewards, terminated, truncated = zip(*[row for _, rows, _ in answers for row in rows], strict=True)
-        endings = [ending for _, _, share in answers for ending in share]
-        return Step(next_obs, np.array(rewards), np.array(terminated), np.array(truncated)), endings
-
-    def infos(self) -> list[dict[str, Any]]:
-        return [info for share in self._crew.call("infos") for info in share]
-
-    def histories(self) -> list[_History]:
-        return [history for share in self._crew.call("histories") for history in share]
-
-    def replay(self, histories: list[_History]) -> np.ndarray:
-        return np.concatenate(self._crew.call("replay", [(histories[rows],) for rows in self._rows]))
-
-    def close(self) -> None:
-        self._crew.close()
-
-
-class _Share:
-    """The environments of one process. An episode is seeded from (run seed, environment, episode number)."""
-
-    def __init__(self, args: VectorArgs, images: bool, rows: slice, made: list[PlainEnv]) -> None:
-        self._keys = [(args.seed, index) for index in range(args.num_envs)[rows]]
-        self._envs = made or [make_env(args, images) for _ in self._keys]
-        self._numbers = [-1] * len(self._keys)
-        self._taken: list[list[Any]] = [[] for _ in self._keys]
-
-    def reset(self) -> np.ndarray:
-        return np.array([self._begin(i) for i in range(len(self._envs))])
-
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, list[tuple[float, bool, bool]], list[_Ending]]:
-        actions = np.array(actions)  # the histories keep its rows
-        native_actions = self._envs[0].native_action(actions)
-        next_obs, outcomes, endings = [], [], []
-        for i, env in enumerate(self._envs):
-            if len(self._taken[i]) < _REPLAY_LIMIT:
-                self._taken[i].append(actions[i])
-            obs, reward, terminated, truncated, _ = env._step_native(native_actions[i])
-            next_obs.append(obs)
-            outcomes.append((reward, terminated, truncated))
-            if terminated or truncated:
-                endings.append((self._begin(i), env.logged_info()))
-        return np.array(next_obs), outcomes, endings
-
-    def infos(self) -> list[dict[str, Any]]:
-        return [env._info for env in self._envs]
-
-    def histories(self) -> list[_History]:
-        return [(number, np.array(taken)) for number, taken in zip(self._numbers, self._taken, strict=True)]
-
-    def replay(self, histories: list[_History]) -> np.ndarray:
-        return np.array([self._replay(i, *history) for i, history in enumerate(histories)])
-
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
-
-    def _begin(self, i: int) -> np.ndarray:
-        self._numbers[i] += 1
-        self._taken[i] = []
-        return self._envs[i].reset(seed=derive_seed(*self._keys[i], self._numbers[i]))[0]
-
-    def _replay(self, i: int, number: int, actions: np.ndarray) -> np.ndarray:
-        self._numbers[i] = number - 1
-        obs = self._begin(i)
-        for action in actions:
-            obs, _, terminated, truncated, _ = self._envs[i].step(action)
-            if terminated or truncated:  # it did not end here the first time
-                return self._begin(i)
-        self._taken[i] = list(actions)
+    def _replay(self, team: Team, numbers: list[int], histories: list[np.ndarray]) -> np.ndarray:
+        """Each environment joins in so late that all arrive together. Returns their observations then."""
+        obs = self._begin(numbers)
+        lengths = np.array([len(taken) for taken in histories])
+        for left in range(lengths.max(), 0, -1):
+            playing = lengths >= left
+            actions = np.zeros_like(team.board["action"], histories[lengths.argmax()].dtype)
+            actions[playing] = [taken[-left].reshape(actions.shape[1:]) for taken in histories if len(taken) >= left]
+            obs[playing] = team.step(actions, playing)[0][playing]
+            self._taken.append(actions)
         return obs
 
 
+def _processes(args: VectorArgs, model: PlainEnv) -> int:
+    if args.vector == "auto":
+        return worthwhile_processes(args, model, args.num_envs)
+    return {"sync": 1, "workers": args.env_workers or usable_cores(), "async": args.num_envs}[args.vector]
+
+
 class _Pool:
-    """EnvPool, answering the same calls as `_Gymnasium` but for the replay."""
+    """EnvPool, answering the same calls as a `Team` but for the replay."""
 
     def __init__(self, args: VectorArgs, model: PlainEnv, step: int) -> None:
         envpool = import_extra("envpool", "envpool")
@@ -225,21 +161,21 @@ class _Pool:
         self._model = model
         self._info: dict[str, Any] = {}
         self._count = args.num_envs
+        self.board = {"first_obs": np.zeros((args.num_envs, *model.sizes.obs_shape), np.float32)}
         self.place = f"{threads} EnvPool thread{'s' * (threads > 1)}"
 
     def reset(self, indices: np.ndarray | None = None) -> np.ndarray:
         obs, info = self._pool.reset(indices)
         return obs[np.argsort(info["env_id"])].astype(np.float32)
 
-    def step(self, actions: np.ndarray) -> tuple[Step, list[_Ending]]:
+    def step(self, actions: np.ndarray) -> list[np.ndarray]:
         obs, reward, terminated, truncated, self._info = self._pool.step(self._model.native_action(actions))
-        step = Step(obs.astype(np.float32), reward.astype(np.float64), terminated, truncated)
-        ended = np.flatnonzero(terminated | truncated).astype(np.int32)
-        if not len(ended):
-            return step, []
-        infos = self.infos()
-        logged = [self._model.logged_info(infos[index]) for index in ended]
-        return step, list(zip(self.reset(ended), logged, strict=True))
+        if len(ended := np.flatnonzero(terminated | truncated).astype(np.int32)):
+            self.board["first_obs"][ended] = self.reset(ended)
+        return [obs.astype(np.float32), reward.astype(np.float64), terminated, truncated]
+
+    def logged_info(self, row: int) -> dict[str, float]:
+        return self._model.logged_info(self.infos()[row])
 
     def infos(self) -> list[dict[str, Any]]:
         columns = {key: values for key, values in self._info.items() if isinstance(values, np.ndarray)}

@@ -1,0 +1,101 @@
+"""What a run tells as it goes: its episodes and metrics, to its folder, the terminal and Weights & Biases."""
+
+import dataclasses
+import math
+import time
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, SupportsFloat
+
+import torch
+
+from common.harness._progress import Progress
+from common.harness.device import to_host
+from common.harness.env import Sizes
+from common.harness.errors import TrainingError, import_extra, say
+from common.harness.flags import RunArgs, note_idle
+from common.logger import Episode, Logger
+
+
+def success_rate(outcomes: Collection[float | None]) -> float | None:
+    """Of episodes' `is_success`. One that does not report it has failed, unless none does."""
+    if all(outcome is None for outcome in outcomes):
+        return None
+    return sum(map(bool, outcomes)) / len(outcomes)
+
+
+def describe_network(sizes: Sizes, kind: str) -> str:
+    inputs = f"{sizes.obs_dim:,} input{'s' * (sizes.obs_dim > 1)}"
+    network = f"CNN on {'×'.join(map(str, sizes.obs_shape))}" if sizes.image else f"{kind} on {inputs}"
+    actions = f"{sizes.act_dim:,} {'discrete' if sizes.discrete else 'continuous'} action"
+    return f"Network: {network}, for {actions}{'s' * (sizes.act_dim > 1)}."
+
+
+class Journal:
+    def __init__(self, args: RunArgs) -> None:
+        self._args = args
+        if not args.track:
+            note_idle(args, "without --track", "wandb_*")
+        self._wandb = import_extra("wandb", "wandb") if args.track else None
+        self._callers_run = self._wandb and self._wandb.run
+        self.started = self._flushed = time.monotonic()
+        self.successes: deque[float | None] = deque(maxlen=100)  # `is_success` of the last episodes
+        self._logged = 0  # the step of the last metrics
+
+    @property
+    def seconds(self) -> float:
+        return round(time.monotonic() - self.started, 3)
+
+    def open(self, logger: Logger, folder: Any, step: int) -> None:
+        self.logger, self.progress = logger, Progress(step, self._args.total_timesteps)
+        logger.header("episodes.tsv", ["step", "env", "return", "length", "seconds"])
+        logger.header("eval.tsv", ["step", "mean_return", "std_return", "episodes", "seconds"])
+        if self._wandb:
+            where = dict(project=self._args.wandb_project_name, entity=self._args.wandb_entity, dir=folder)
+            config = dataclasses.asdict(self._args)
+            logger.mirror = self._callers_run or self._wandb.init(name=folder.name, config=config, **where)
+            logger.mirror.define_metric("*", step_metric="global_step")
+
+    def close(self, failed: bool) -> None:
+        if self._callers_run:  # which is the caller's to finish
+            self.logger.mirror = None
+        self.progress.close()
+        self.logger.close(failed)
+
+    def episodes(self, episodes: Iterable[Episode], now: int) -> None:
+        for episode in episodes:
+            step, env, total, length = episode
+            info = getattr(episode, "info", {})
+            self.progress.returns.append(total)
+            self.successes.append(info.get("is_success"))
+            row = {"step": step, "env": env, "return": total, "length": length, "seconds": self.seconds}
+            self.logger.rows("episodes.tsv", row)
+            values = {"charts/episodic_return": total, "charts/episodic_length": length}
+            values |= {f"info/{key}": info[key] for key in self._args.log_info if key in info}
+            if (rate := success_rate(self.successes)) is not None:
+                values["charts/success_rate"] = rate
+            self.logger.scalars(step, values)
+        self.progress.show(now)
+        if time.monotonic() > self._flushed + 1:
+            self._flushed = time.monotonic()
+            self.logger.flush()
+
+    def metrics(self, metrics: Mapping[str, SupportsFloat], step: int, device: torch.device) -> None:
+        there = {k: v.reshape(()) for k, v in metrics.items() if torch.is_tensor(v) and v.device.type == device.type}
+        values = {tag: float(value) for tag, value in {**metrics, **to_host(there)}.items()}
+        for tag, value in values.items():
+            if tag.startswith("losses/") and not math.isfinite(value):
+                raise TrainingError(f"non-finite {tag} at step {step}: scale the rewards or lower the step size")
+        if self._logged != step:
+            self._logged, values["charts/SPS"] = step, self.progress.pace(step)
+        self.logger.scalars(step, values)
+
+    def evaluation(self, mean: float, std: float, infos: list[dict[str, float]], step: int) -> None:
+        row = dict(step=step, mean_return=mean, std_return=std, episodes=self._args.episodes, seconds=self.seconds)
+        self.logger.rows("eval.tsv", row)
+        self.logger.scalars(step, {"eval/episodic_return": mean})
+        line = f"step {step:,}: evaluation return {mean:,.1f} ± {std:,.1f}"
+        if (rate := success_rate([info.get("is_success") for info in infos])) is not None:
+            self.logger.scalars(step, {"eval/success_rate": rate})
+            line += f", success rate {rate:.0%}"
+        say(line)

@@ -1,0 +1,123 @@
+"""Environments that play episodes side by side, for training and for evaluation. Who steps one changes no number."""
+
+import multiprocessing
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from common.harness._random import seed_everything
+from common.harness._workers import Crew, shares
+from common.harness.env import PlainEnv, derive_seed
+
+
+class Team:
+    """Each field of `board` has a row for each environment, in memory that the workers share.
+
+    With a `seed`, an episode that ends is followed at once by the next, from (seed, environment, episode number).
+    """
+
+    def __init__(
+        self,
+        make: Callable[[], PlainEnv],
+        model: PlainEnv,
+        count: int,
+        processes: int,
+        seed: int | None = None,
+        isolated: bool = False,
+    ) -> None:
+        sizes, self._info_keys = model.sizes, model._info_keys
+        obs_type = model.observation_space.dtype
+        fields = [
+            ("playing", bool),
+            ("action", np.int64) if sizes.discrete else ("action", float, (sizes.act_dim,)),
+            ("obs", obs_type, sizes.obs_shape),
+            ("reward", float),
+            ("terminated", bool),
+            ("truncated", bool),
+            ("info", float, (len(self._info_keys),)),  # what is logged of an episode's last, or NaN
+            ("episode", np.int64),
+            ("first_obs", obs_type, sizes.obs_shape),
+        ]
+        row_type = np.dtype(fields, align=True)
+        memory = multiprocessing.RawArray("b", count * row_type.itemsize)  # it has no name, so no kill leaves it behind
+        self.board = _fields(memory, row_type, slice(None))
+        self._parts = shares(count, processes)
+        share = partial(_Share, make, memory, row_type, seed, os.getpid())
+        self._crew = Crew([partial(share, part) for part in self._parts], isolated)
+        self.place = f"{len(self._parts)} processes" if self._parts[1:] else "a worker" if isolated else "this process"
+
+    def begin(self, seeds: list[int]) -> np.ndarray:
+        """The first observations of new episodes, in as many environments as there are seeds."""
+        self._crew.call("begin", [(seeds[part],) for part in self._parts])
+        return self.board["first_obs"][: len(seeds)].copy()
+
+    def step(self, actions: np.ndarray, playing: np.ndarray | bool = True) -> list[np.ndarray]:
+        """Observations, rewards, terminated and truncated. Rows that are not `playing` keep their last."""
+        self.board["action"][:] = np.reshape(actions, self.board["action"].shape)
+        self.board["playing"][:] = playing
+        self._crew.step()
+        return [self.board[name].copy() for name in ("obs", "reward", "terminated", "truncated")]
+
+    def logged_info(self, row: int) -> dict[str, float]:
+        values = zip(self._info_keys, self.board["info"][row].tolist(), strict=True)
+        return {key: value for key, value in values if not np.isnan(value)}
+
+    def infos(self) -> list[dict[str, Any]]:
+        return [info for share in self._crew.call("infos") for info in share]
+
+    def close(self) -> None:
+        self._crew.close()
+
+
+def _fields(memory: Any, row_type: Any, rows: slice) -> dict[str, np.ndarray]:
+    table = np.frombuffer(memory, row_type)[rows]
+    return {name: table[name] for name in row_type.names}
+
+
+class _Share:
+    """The environments of one process."""
+
+    def __init__(self, make: Any, memory: Any, row_type: Any, seed: int | None, main_pid: int, rows: slice) -> None:
+        self._board, self._first, self._seed = _fields(memory, row_type, rows), rows.start, seed
+        self._in_a_worker = os.getpid() != main_pid
+        self._envs: list[PlainEnv] = []
+        try:
+            self._envs.extend(make() for _ in range(rows.start, rows.stop))
+        except BaseException:
+            self.close()
+            raise
+
+    def begin(self, seeds: list[int]) -> None:
+        if seeds and self._in_a_worker:  # or after a resume its global generators would repeat the run's start
+            seed_everything(derive_seed(*seeds))
+        for row, seed in enumerate(seeds):
+            self._board["first_obs"][row], _ = self._envs[row].reset(seed=seed)
+
+    def step(self) -> None:
+        board = self._board
+        obs, rewards, terminated, truncated = board["obs"], board["reward"], board["terminated"], board["truncated"]
+        actions = self._envs[0].native_action(board["action"])
+        for row in board["playing"].nonzero()[0].tolist():
+            outcome = self._envs[row]._step_native(actions[row])
+            obs[row], rewards[row], terminated[row], truncated[row], _ = outcome
+            if outcome[2] or outcome[3]:
+                self._end_episode(row)
+
+    def _end_episode(self, row: int) -> None:
+        board, env = self._board, self._envs[row]
+        info = env.logged_info()
+        board["info"][row] = [info.get(key, np.nan) for key in env._info_keys]
+        if self._seed is not None:
+            board["episode"][row] += 1
+            seed = derive_seed(self._seed, self._first + row, int(board["episode"][row]))
+            board["first_obs"][row], _ = env.reset(seed=seed)
+
+    def infos(self) -> list[dict[str, Any]]:
+        return [env._info for env in self._envs]
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()

@@ -1,0 +1,216 @@
+"""TD3 and nothing else: the place to start reading, or to start an off-policy algorithm of your own.
+
+Two critics learn the value of actions from a replay buffer, and a deterministic actor climbs the first. Three devices
+keep it from exploiting their errors: the smaller of the two values, noise on the target's action, and a delayed actor.
+Fujimoto, van Hoof and Meger, Addressing Function Approximation Error in Actor-Critic Methods (arXiv 1802.09477).
+
+    python examples/plain_td3.py --env-id Pendulum-v1 --total-timesteps 2e4
+    python examples/plain_td3.py --play runs/<folder>
+"""
+
+import copy
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
+from common import harness
+from common.harness import AtMost, Count, Fraction, NonNegative, Positive, Whole
+
+ALGORITHM = "plain_td3"
+
+
+@dataclass
+class Args(harness.VectorArgs):
+    # TD3. Noise is in units of half the action range.
+    exploration_noise: NonNegative = 0.1
+    """the spread of the noise on the actions that are played"""
+    policy_noise: NonNegative = 0.2
+    """the spread of the noise that smooths the target"""
+    noise_clip: NonNegative = 0.5
+    """the bound on that noise"""
+    policy_frequency: Count = 2
+    """updates of the critics for each one of the actor and the targets"""
+    gamma: Fraction = 0.99
+    """the discount factor"""
+    tau: Fraction = 0.005
+    """how far the target networks move towards the live ones in an update"""
+    learning_rate: Positive = 1e-3
+    """Adam's step size"""
+    hidden_size: Annotated[Count, AtMost(16_384)] = 256
+    """units in each of the two hidden layers"""
+    buffer_size: Count = 1_000_000
+    """transitions that the buffer holds"""
+    batch_size: Count = 128
+    """transitions in an update"""
+    learning_starts: Whole = 5_000
+    """steps of random warm-up"""
+
+    NETWORK = ("hidden_size",)  # --init-from keeps these flags
+
+
+def mlp(inputs: int, outputs: int, hidden: int) -> nn.Sequential:
+    first = nn.Linear(inputs, hidden)
+    second = nn.Linear(hidden, hidden)
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+class Agent(nn.Module):
+    """The actor and the twin critics. Their actions are in [−1, 1], which `stretch` takes to the task's bounds."""
+
+    def __init__(self, sizes: harness.Sizes, args: Args) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.exploration_noise = args.exploration_noise
+        self.actor = mlp(sizes.obs_dim, sizes.act_dim, args.hidden_size).append(nn.Tanh())
+        self.critics = nn.ModuleList(mlp(sizes.obs_dim + sizes.act_dim, 1, args.hidden_size) for _ in range(2))
+
+    @harness.replayed  # with --cuda-graphs, as one launch
+    @torch.no_grad()
+    def sample(self, obs: Tensor) -> Tensor:
+        actions = self.actor(obs)
+        return (actions + self.exploration_noise * torch.randn_like(actions)).clamp(-1, 1)
+
+    def for_export(self, obs: Tensor) -> Tensor:
+        """The actions without noise: what evaluation plays and --export writes."""
+        return self.actor(obs)
+
+    @harness.any_batch
+    @torch.no_grad()
+    def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
+        inputs = torch.as_tensor(obs, dtype=torch.float32, device=next(self.parameters()).device)
+        actions = self.sample(inputs) if stochastic else self.for_export(inputs)
+        return self.sizes.stretch(actions.cpu().numpy())
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # (batch, obs)
+    actions: Tensor  # (batch, act)
+    rewards: Tensor  # (batch, 1)
+    next_obs: Tensor  # (batch, obs)
+    terminated: Tensor  # (batch, 1); a time limit is no termination
+
+
+class ReplayBuffer:
+    """First in, first out. A transition is one row, with the fields of `Batch` side by side."""
+
+    def __init__(self, capacity: int, sizes: harness.Sizes, device: torch.device) -> None:
+        self.widths = [sizes.obs_dim, sizes.act_dim, 1, sizes.obs_dim, 1]
+        harness.require_memory(4 * capacity * sum(self.widths), device, "the buffer", cure="lower --buffer-size")
+        self.rows = torch.empty(capacity, sum(self.widths), device=device)
+        self.added = torch.tensor(0, device=device)  # a tensor, so that a replayed update sees it grow
+
+    def add(self, *columns: Any) -> None:
+        new = torch.as_tensor(np.column_stack(columns), dtype=torch.float32, device=self.rows.device)
+        places = self.added + torch.arange(len(new), device=new.device)
+        self.rows[places % len(self.rows)] = new
+        self.added += len(new)
+
+    def sample(self, count: int) -> Batch:
+        places = torch.randint(2**62, (count,), device=self.rows.device) % self.added.clamp(max=len(self.rows))
+        return Batch(*self.rows[places].split(self.widths, dim=1))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"rows": self.rows[: int(self.added)], "added": self.added}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.rows[: len(state["rows"])] = state["rows"]
+        self.added.copy_(state["added"])
+
+
+@torch.no_grad()
+def td_target(target: Agent, batch: Batch, args: Args) -> Tensor:
+    """y = r + γ·(1 − d)·min_i Q'_i(s', a'), where a' = π'(s') + clipped noise, and primed networks are the targets."""
+    noise = (args.policy_noise * torch.randn_like(batch.actions)).clamp(-args.noise_clip, args.noise_clip)
+    next_actions = (target.actor(batch.next_obs) + noise).clamp(-1, 1)
+    next_pairs = torch.cat([batch.next_obs, next_actions], dim=1)
+    next_values = torch.min(target.critics[0](next_pairs), target.critics[1](next_pairs))
+    return batch.rewards + args.gamma * (1 - batch.terminated) * next_values
+
+
+@harness.compilable  # with --compile
+def critic_loss(agent: Agent, batch: Batch, targets: Tensor) -> Tensor:
+    """(Q₁ − y)² + (Q₂ − y)²"""
+    pairs = torch.cat([batch.obs, batch.actions], dim=1)
+    q1_loss = nn.functional.mse_loss(agent.critics[0](pairs), targets)
+    q2_loss = nn.functional.mse_loss(agent.critics[1](pairs), targets)
+    return q1_loss + q2_loss
+
+
+@harness.compilable
+def actor_loss(agent: Agent, obs: Tensor) -> Tensor:
+    """−Q₁(s, π(s))"""
+    pairs = torch.cat([obs, agent.actor(obs)], dim=1)
+    return -agent.critics[0](pairs).mean()
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+@harness.replayed
+def learn(agent: Agent, target: Agent, optimizers: dict, buffer: ReplayBuffer, actors_turn: bool, args: Args) -> dict:
+    """One TD3 update, and what to log."""
+    batch = buffer.sample(args.batch_size)
+    targets = td_target(target, batch, args)
+    logs = {"losses/qf_loss": descend(optimizers["critics"], critic_loss(agent, batch, targets))}
+    if actors_turn:  # the actor waits for the critics to settle
+        logs["losses/actor_loss"] = descend(optimizers["actor"], actor_loss(agent, batch.obs))
+        for slow, live in zip(target.parameters(), agent.parameters(), strict=True):
+            slow.lerp_(live.detach(), args.tau)  # slow ← (1 − τ)·slow + τ·live
+    return logs
+
+
+def train(args: Args) -> Path:
+    args = harness.resolve(args, ALGORITHM)  # checks the flags, and fills in a resumed run's
+    with harness.Run(args, ALGORITHM) as run, harness.Envs(args) as envs:
+        if not envs.sizes.bounded:
+            raise harness.UsageError(f"{args.env_id} has discrete or unbounded actions: use ppo_kl.py")
+        if args.total_timesteps < args.num_envs:
+            raise harness.UsageError(f"--total-timesteps {args.total_timesteps} is less than one step of --num-envs")
+        agent = Agent(envs.sizes, args).to(run.device)
+        run.warm_start(agent)  # --init-from
+        target = copy.deepcopy(agent).requires_grad_(False)
+        adam = partial(torch.optim.Adam, lr=args.learning_rate, fused=harness.can_fuse(run.device))
+        optimizers = {"actor": adam(agent.actor.parameters()), "critics": adam(agent.critics.parameters())}
+        buffer = ReplayBuffer(args.buffer_size, envs.sizes, run.device)
+        run.keep(envs.sizes, agent=agent, target=target, buffer=buffer, envs=envs, **optimizers)  # saved and resumed
+        logs: dict[str, Tensor] = {}
+
+        while not run.finished:
+            obs = envs.obs
+            if run.step < args.learning_starts and not args.init_from:
+                actions = np.random.uniform(-1, 1, (args.num_envs, envs.sizes.act_dim))
+            else:
+                actions = agent.sample(torch.as_tensor(obs, device=run.device)).cpu().numpy()
+            step = envs.step(envs.sizes.stretch(actions))
+            run.advance(args.num_envs, envs.pop_episodes())
+            buffer.add(obs, actions, step.reward, step.next_obs, step.terminated)
+
+            for number in range(max(args.learning_starts, run.step - args.num_envs), run.step):  # one for each step
+                logs |= learn(agent, target, optimizers, buffer, number % args.policy_frequency == 0, args)
+            if run.every(100):
+                run.log(logs)
+            run.end_iteration(agent.act)  # evaluate, save, stop on a signal
+    return run.folder
+
+
+def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
+    return harness.load_agent(Agent, Args, ALGORITHM, folder).to(device)
+
+
+def play(args: Args) -> list[float]:
+    return harness.play_run(load_agent, args, ALGORITHM)
+
+
+if __name__ == "__main__":
+    harness.main(Args, train, play, __doc__)
