@@ -29,13 +29,14 @@ def mean_difference(pairs: list[Pair]) -> np.ndarray:
 
 
 def interquartile_mean(tasks: list[np.ndarray]) -> np.ndarray:
-    """The mean of the middle half of all runs. Each task weighs the same, however many seeds it has."""
+    """The mean of all runs but the best and the worst quarter, in whole runs. Each task weighs the same."""
     scores = np.concatenate(tasks, axis=-1)
     order = scores.argsort(-1)
     weights = np.concatenate([np.full(task.shape[-1], 1 / task.shape[-1] / len(tasks)) for task in tasks])[order]
     upper = weights.cumsum(-1)
-    inside = upper.clip(0.25, 0.75) - (upper - weights).clip(0.25, 0.75)
-    return 2 * (inside * np.take_along_axis(scores, order, -1)).sum(-1)
+    cut = scores.shape[-1] // 4 / scores.shape[-1]
+    inside = upper.clip(cut, 1 - cut) - (upper - weights).clip(cut, 1 - cut)
+    return (inside * np.take_along_axis(scores, order, -1)).sum(-1) / (1 - 2 * cut)
 
 
 def iqm_difference(pairs: list[Pair]) -> np.ndarray:
@@ -62,7 +63,8 @@ def estimate(statistic: Statistic, pairs: list[Pair], replicates: int = _REPLICA
     """
     generator = np.random.default_rng(0)
     groups = [scores for pair in pairs for scores in pair]
-    variances = np.array([scores.var(ddof=1) / len(scores) for scores in groups]) + 1e-30
+    variances = np.array([scores.var(ddof=1) / len(scores) for scores in groups])
+    variances = variances / (variances.max() or 1) + 1e-30
     degrees = variances.sum() ** 2 / (variances**2 / [len(scores) - 1 for scores in groups]).sum()  # Welch's
     doubt = np.sqrt(degrees / generator.chisquare(degrees, (replicates, 1)))
 

@@ -69,7 +69,7 @@ def pages() -> dict[Path, str]:
         scripts = [[run for run in sets[name] if run["script"] == f"{script}.py"] for script in SCRIPTS]
         tables[f"{name}_compared"] = "\n\n".join(report.comparison(runs, baseline) for runs in scripts if runs)
     tables |= {"speed": speed.markdown(speeds), "overview": overview(sets["scores"], speeds)}
-    tables |= {path.stem: race_table(json.loads(path.read_text())) for path in RESULTS.glob("race*.json")}
+    tables["race"] = race_table(json.loads((RESULTS / "race.json").read_text()))
     block = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
     return {
         page: block.sub(lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->", page.read_text(encoding="utf-8"))

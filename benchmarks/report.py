@@ -62,10 +62,10 @@ def read_run(folder: Path, tags: tuple[str, ...]) -> Record | None:
     final, words = evaluations[-1], identity.words_of(args)
     record = {"env": args["env_id"], "script": script, "variant": args["exp_name"] or "default", "seed": args["seed"]}
     record |= {"budget": args["total_timesteps"], "steps": saved["step"]}
-    record |= {"seconds": round(saved["seconds"]), "score": round(final[1], 2)}
-    record |= {"training": round(episodes[-100:, 2].mean(), 2) if len(episodes) else None}
+    record |= {"seconds": round(saved["seconds"]), "score": final[1]}
+    record |= {"training": episodes[-100:, 2].mean() if len(episodes) else None}
     record |= {"commit": about["commit"], "command": shlex.join(["python", script, *words])}
-    record |= {"code": identity.saved_code(folder, script)}
+    record |= {"code": identity.saved_code(folder, script), "history": about.get("history", {})}
     record |= {"curve": binned(episodes[:, [0, 4, 2]], saved["step"]), "tags": {}}  # (step, seconds, return)
     if tags:
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -100,19 +100,21 @@ def read_lines(path: Path) -> list[Record]:
     raise UsageError(f"{path} is not a runs.jsonl of this report: give that, or the run folders")
 
 
+def settings_of(run: Record) -> dict[str, str]:
+    return identity.settings_of(run["command"]) | run.get("history", {})
+
+
 def experiment(run: Record) -> str:
     """Equal for the seeds of one line. A file that was written without the scripts' code goes by the flags alone."""
-    return json.dumps(
-        [run["script"], run["variant"], run.get("code"), identity.settings_of(run["command"])], sort_keys=True
-    )
+    return json.dumps([run["script"], run["variant"], run.get("code"), settings_of(run)], sort_keys=True)
 
 
 def each_once(records: list[Record]) -> list[Record]:
     """A seed of an experiment counts once, however many folders and files hold it."""
-    with_code = {(run["command"], run["score"]) for run in records if "code" in run}
+    with_code = {(run["command"], round(run["score"], 2)) for run in records if "code" in run}
     once: dict[tuple[str, int], Record] = {}
     for run in sorted(records, key=lambda run: not run["tags"]):
-        if "code" in run or (run["command"], run["score"]) not in with_code:
+        if "code" in run or (run["command"], round(run["score"], 2)) not in with_code:
             once.setdefault((experiment(run), run["seed"]), run)
     if repeats := len(records) - len(once):
         say(f"Leaving out {repeats} repeat{'s' * (repeats > 1)} of a seed with the same script and flags.")
@@ -139,7 +141,7 @@ def grouped(records: list[Record]) -> dict[str, dict[str, list[Record]]]:
 
 def differences(runs: list[Record]) -> list[dict[str, str]]:
     """For each run, its code and its flags where the runs do not all agree."""
-    settings = [identity.settings_of(run["command"]) for run in runs]
+    settings = [settings_of(run) for run in runs]
     codes = [f"code {(run.get('code') or 'unknown')[:7]}" for run in runs]
     found = []
     for own, code in zip(settings, codes, strict=True):
@@ -155,6 +157,8 @@ def standard_error(values: Any) -> np.ndarray:
 
 
 def number(value: float) -> str:
+    if 0 < abs(value) < 0.1:
+        return f"{value:.2g}"
     return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2f}"
 
 

@@ -2,7 +2,6 @@
 
     python benchmarks/speed.py                     # everything
     python benchmarks/speed.py --groups ppo trpo   # some groups; the other rows are kept
-    python benchmarks/speed.py --cuda --out speed_gpu.json
 
 The members of a group each train in a process of their own. Once warm, they take turns: one runs whole iterations for
 --seconds while the rest wait. A sample is the mean of four such turns, so that a shared machine's slow spells fall on
@@ -98,9 +97,15 @@ def run_script(script: str, flags: str, clock: Clock, device: str) -> None:
     from common.harness.run import Run
 
     module = importlib.import_module(script)
-    Run.save_if_due = lambda self: clock.tick(self.step)  # type: ignore[method-assign]
+    save_if_due = Run.save_if_due
+
+    def save_and_tick(self: Run) -> None:
+        save_if_due(self)
+        clock.tick(self.step)
+
+    Run.save_if_due = save_and_tick  # type: ignore[method-assign]
     with tempfile.TemporaryDirectory() as folder:
-        fixed = f"--env-id {ENV_ID} --device {device} --eval-every 0 --total-timesteps 1e9 {flags}"
+        fixed = f"--env-id {ENV_ID} --device {device} --eval-every 0 --checkpoint-every 0 --total-timesteps 1e9 {flags}"
         module.train(parse(module.Args, argv=[*fixed.split(), "--run-dir", folder]))
 
 
@@ -154,10 +159,10 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
 class Member:
     """A script or a peer, in a process that is warm and waiting for its turn."""
 
-    def __init__(self, group: str, name: str, device: str, cache: str) -> None:
+    def __init__(self, group: str, name: str, device: str, cache: str, flags: str = "") -> None:
         started = time.perf_counter()
         self.process = subprocess.Popen(
-            [sys.executable, "-W", "ignore", __file__, "member", group, name, device],
+            [sys.executable, "-W", "ignore", __file__, "member", group, name, device, flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -265,10 +270,12 @@ def main(
     print(markdown(results))
 
 
-def member_main(group: str, name: str, device: str) -> None:
+def member_main(group: str, name: str, device: str, flags: str = "") -> None:
     warm_up, rows = GROUPS[group]
+    if "--cuda-graphs" in flags:  # a function is recorded in its third call
+        warm_up *= 4
     if row := next((row for row in rows if row.name == name), None):
-        run_script(row.script, row.flags, Clock(warm_up), device)
+        run_script(row.script, f"{row.flags} {flags}", Clock(warm_up), device)
     else:
         run_peer(name, Clock(warm_up), device)
 

@@ -30,6 +30,7 @@ import tyro
 from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
+from common.harness._history import digests
 from common.harness.errors import UsageError, exit_status, say
 from common.harness.flags import parse, resolve
 from common.harness.folder import script_of
@@ -90,7 +91,8 @@ def _identity(job: Job) -> object:
         complaint = re.sub(r"[\u2500-\u257f]|\x1b\[[\d;]*m", " ", printed.getvalue()).partition("For full help")[0]
         raise UsageError(" ".join(complaint.split())) from None
     command = shlex.join(["python", *identity.words_of(asdict(args))])
-    return identity.code_of([script_of(args) or job.script]), identity.settings_of(command), args.seed
+    settings = identity.settings_of(command) | digests(asdict(args))
+    return identity.code_of([script_of(args) or job.script]), settings, args.seed
 
 
 def _held_in(folder: Path) -> object:
@@ -98,7 +100,9 @@ def _held_in(folder: Path) -> object:
     with suppress(OSError, ValueError, KeyError, TypeError):
         about = json.loads((folder / "args.json").read_text(encoding="utf-8"))
         command = shlex.join(["python", *identity.words_of(about["args"])])
-        return identity.saved_code(folder, about["script"]), identity.settings_of(command), about["args"]["seed"]
+        history = about["history"] if "history" in about else digests(about["args"])
+        settings = identity.settings_of(command) | history
+        return identity.saved_code(folder, about["script"]), settings, about["args"]["seed"]
     with suppress(OSError, ValueError):
         return json.loads((folder / "sweep.json").read_text())
     return None
@@ -116,7 +120,7 @@ def _placed(job: Job) -> Job:
     later = (job.folder.with_name(f"{job.folder.name}__v{number}") for number in itertools.count(2))
     folder = next(folder for folder in itertools.chain([job.folder], later) if _held_in(folder) is None)
     if folder != job.folder:
-        say(f"{job.folder.name} has another script text or other flags: it is kept, and this run is {folder.name}.")
+        say(f"{job.folder.name} has another script text, flags or source: it is kept, and this run is {folder.name}.")
     return job._replace(folder=folder)
 
 

@@ -53,7 +53,8 @@ def estimated(theta: Tensor, gradient: Tensor) -> Tensor:
     weights = {"mean": theta[:1], "log_std": theta[1:]}
     jacobian, derivatives = ppo_kwng.kernel_jacobian(behaviour, weights, torch.arange(32), "half")
     args = ppo_kwng.Args(kwng_float64=True)
-    direction, _ = ppo_kwng.natural_direction(gradient, jacobian, derivatives, torch.tensor(1e-5), args)
+    metric = ppo_kwng.make_metric(jacobian, derivatives, args)
+    direction, _ = ppo_kwng.precondition(gradient, metric, torch.tensor(1e-5), args)
     return direction
 
 

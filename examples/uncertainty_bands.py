@@ -28,7 +28,9 @@ def fit(obs: torch.Tensor, actions: torch.Tensor, args: td3.Args) -> td3.Agent:
         agent.redraw_masks()
         fit_loss = (agent.actor_dropout(agent.actor, obs) - actions).square().mean()
         imitation_loss, _ = td3.rnd_loss(agent.rnd, obs, pairs)
-        td3.descend(optimizer, fit_loss + imitation_loss)
+        optimizer.zero_grad()
+        (fit_loss + imitation_loss).backward()
+        optimizer.step()
     return agent.requires_grad_(False)
 
 

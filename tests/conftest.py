@@ -1,8 +1,11 @@
+import gc
 import signal
 
 import pytest
 import torch
 import toy_envs
+
+from common.harness.errors import say_once
 
 
 @pytest.fixture(autouse=True)
@@ -10,6 +13,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    say_once.cache_clear()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # `nohup` and `&` hand these two down as ignored
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     yield
@@ -19,3 +23,7 @@ def _isolated(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch's million objects need not be searched for garbage again and again

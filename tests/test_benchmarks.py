@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import gpu
 import identity
 import numpy as np
 import publish
@@ -24,6 +25,7 @@ from helpers import (
     launch,
     load,
     released_folder,
+    resume,
     sources,
     tiny,
     train,
@@ -124,7 +126,7 @@ def test_a_released_sweep_folder_is_still_finished():
     Path(folder, "sweep.json").write_text("[]")
     flags = shlex.join(identity.words_of(about["args"]))
     (job,) = sweep.plan(sweep.Args((Path("trpo.py"),), ("toy_envs:Toy-v0",), (1,), flags=flags, out=Path("out")))
-    assert job.finished and report.read([Path("out")])[0]["score"] == round(final_return(folder), 2)
+    assert job.finished and report.read([Path("out")])[0]["score"] == final_return(folder)
 
 
 def test_the_report_separates_unlike_runs_and_counts_each_once(capsys):
@@ -154,11 +156,8 @@ def test_the_report_has_every_finished_seed_and_reads_its_own_data(capsys):
         train("trpo", "runs/broken", {"fault": "reward"}, seed=4)
     report.main([Path("runs")], Path("first"), ("losses/kl",))
     assert "Leaving out runs/broken" in capsys.readouterr().err
-    scores = np.round(scores, 2)
-    assert (
-        f"| {scores.mean():.2f} ± {scores.std(ddof=1) / 3**0.5:.2f} | 1: {scores[0]:.2f}; 2:"
-        in Path("first/table.md").read_text()
-    )
+    mean, error, first = map(report.number, [np.mean(scores), np.std(scores, ddof=1) / 3**0.5, scores[0]])
+    assert f"| {mean} ± {error} | 1: {first}; 2:" in Path("first/table.md").read_text()
     assert "--seed=2" in json.loads(Path("first/runs.jsonl").read_text().splitlines()[1])["command"]
     report.main([Path("first/runs.jsonl")], Path("second"), ("losses/kl",))
     for name in ("table.md", "steps.png", "seconds.png", "diagnostics.png"):
@@ -200,3 +199,38 @@ def test_every_script_has_a_speed_row_and_the_docs_tables_are_the_datas():
     assert {row.script for _, rows in speed.GROUPS.values() for row in rows} == set(SHIPPED) == set(publish.SCRIPTS)
     for page, text in publish.pages().items():
         assert page.read_text(encoding="utf-8") == text, "run benchmarks/publish.py"
+
+
+def test_the_report_keeps_small_scores_and_tells_an_extended_run_from_a_straight_one():
+    train("ppo_kl", "runs/straight", {"reward": 2e-4})
+    resume("ppo_kl", train("ppo_kl", "runs/extended", {"reward": 2e-4}, total_timesteps=32), total_timesteps=96)
+    records = report.read([Path("runs")])
+    assert set(report.grouped(records)["toy_envs:Toy-v0"]) == {"ppo_kl.py", "ppo_kl.py, a budget of 32 until step 32"}
+    assert report.table(records).count("| 1: 0.001 | 0.001 |") == 2
+
+
+def test_a_sweep_starts_anew_when_its_source_has_changed(swept):
+    train("ga_eps", "source")
+    assert "1 done" in swept("--init-from source")[1] and "1 already finished" in swept("--init-from source")[1]
+    resume("ga_eps", "source", total_timesteps=128)
+    assert "__v2: done" in swept("--init-from source")[1]
+    labels = report.grouped(report.read([Path("out")]))["toy_envs:Toy-v0"]
+    assert len(labels) == 2 and all("--init-from content" in label for label in labels)
+
+
+def test_runs_from_other_logs_under_one_name_are_told_apart():
+    for seed in (1, 2):
+        shutil.copy(train("ddpg_replay", f"source{seed}", seed=seed, total_timesteps=16) / "experiences_log.txt", "log")
+        train("ddpg_replay", f"runs/{seed}", prefill="log", total_timesteps=4)
+    assert len(report.read([Path("runs")])) == 2
+
+
+def test_the_gpu_benchmark_runs_its_cpu_rows(monkeypatch):
+    on_a_gpu = [label for label in gpu.entrants(gpu.USUAL, "cuda") if ".py" in label]
+    assert len(on_a_gpu) == 5 * 5 + 3
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    flags = "--no-compile --no-cuda --episodes 1 --max-episode-steps 5 --total-timesteps 2048"
+    gpu.main(("ddpg_replay.py",), 0.02, flags, Path("results.json"))
+    results = json.loads(Path("results.json").read_text())
+    assert results["ddpg_replay.py, on the CPU, steps/s"] > 0 and not any("stopped" in str(r) for r in results.values())
+    assert "status 0" in results["The README's command"] and "step 2,048: evaluation" in results["The README's command"]

@@ -59,3 +59,18 @@ def test_the_verdicts():
     assert found["mixed", "all tasks"][1].startswith("not pooled")
     with pytest.raises(UsageError, match="The lines are 'a.py', 'a.py, down'"):
         report.comparison(records, "b.py")
+
+
+def test_the_interquartile_mean_drops_whole_runs_as_rliable_does():
+    """A quarter of nine runs is two, and of six it is one."""
+    assert compare.interquartile_mean(list(np.arange(9.0).reshape(3, 3) ** 2)) == pytest.approx(90 / 5)
+    assert compare.interquartile_mean(list(np.arange(6.0).reshape(2, 3) ** 2)) == pytest.approx(30 / 4)
+
+
+@pytest.mark.parametrize(("unit", "shown"), [(1, "3.00"), (1e-3, "0.003"), (1e-20, "3e-20")])
+def test_the_verdict_does_not_depend_on_the_unit(unit, shown):
+    low, high = np.array([1.0, 1.1, 1.2]), np.array([3.6, 4.1, 4.6])
+    found, in_ones = (compare.estimate(compare.mean_difference, [(u * high, u * low)]) for u in (unit, 1))
+    assert np.divide(found, unit) == pytest.approx(in_ones)
+    row = report.comparison(runs("A", "default", unit * low) + runs("A", "up", unit * high), "a.py")
+    assert f"| {shown} |" in row and "**better**" in row

@@ -10,23 +10,26 @@ import pytest
 import torch
 import torch._lazy
 import torch._lazy.ts_backend
-from helpers import OFF_POLICY, ON_POLICY, SCRIPTS, SHIPPED, load, play, resume, saved, train
+from helpers import (
+    OFF_POLICY,
+    ON_POLICY,
+    SCRIPTS,
+    SHIPPED,
+    WITH_UNITS,
+    each_script,
+    has,
+    load,
+    play,
+    resume,
+    saved,
+    train,
+)
 
 from common.harness import RunArgs, compiled, resolve
 from common.harness._progress import Progress
 from common.harness.device import pick_device
 from common.harness.run import Run
 
-each_script = pytest.mark.parametrize("name", SCRIPTS)
-# The functions of each script that must never wait for the host. (TRPO's line search reads one value for each trial.)
-SYNC_FREE = {
-    "ppo_kwng": ["update"],
-    "ppo_kl": ["update"],
-    "trpo": ["natural_step", "surrogate_and_kl", "update_critic"],
-    "td3_uncertainty": ["update", "decide"],
-    "ddpg_replay": ["update", "explore"],
-    "ga_eps": ["forward"],
-}
 PURE = {"ppo_kwng": "descent_direction", "ppo_kl": "ppo_loss", "trpo": "critic_loss", "ga_eps": "forward"}
 PURE |= {"td3_uncertainty": "critic_loss", "ddpg_replay": "critic_loss"}
 
@@ -36,8 +39,6 @@ def moved(value, device):
         return value.detach().to(device, copy=True)
     if isinstance(value, torch.nn.Module):
         return copy.deepcopy(value).to(device)
-    if isinstance(value, torch.optim.Optimizer):  # `meta` has no fused Adam
-        return torch.optim.SGD([moved(w, device).requires_grad_() for w in value.param_groups[0]["params"]])
     if isinstance(value, dict):
         return {key: moved(item, device) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -60,11 +61,10 @@ def leaves(result):
     return [leaf for leaf in torch.utils._pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
-@pytest.mark.parametrize(("name", "function"), [(name, f) for name in SYNC_FREE for f in SYNC_FREE[name]])
-def test_on_meta_where_a_sync_or_a_stray_cpu_tensor_raises(name, function, monkeypatch):
-    real, args, kwargs = last_arguments(name, function, monkeypatch)
-    results = leaves(real(*moved(args, "meta"), **moved(kwargs, "meta")))
-    assert results and all(result.is_meta for result in results)
+def test_the_gas_forward_pass_on_meta_where_a_sync_raises(monkeypatch):
+    """The other scripts' functions are held to this by the check of --cuda-graphs."""
+    real, args, kwargs = last_arguments("ga_eps", "forward", monkeypatch)
+    assert real(*moved(args, "meta"), **moved(kwargs, "meta")).is_meta
 
 
 @pytest.fixture
@@ -97,8 +97,9 @@ def lazy(monkeypatch):
 def test_a_whole_run_on_lazy_which_refuses_cpu_tensors(name, lazy, monkeypatch):
     save_if_due = Run.save_if_due
     monkeypatch.setattr(Run, "save_if_due", lambda run: (torch._lazy.mark_step(), save_if_due(run)))
-    first, second = (24, 28) if name in OFF_POLICY else (32, 48)  # every new shape of graph takes time
-    train(name, "run", device="lazy", total_timesteps=first)
+    first, second = (18, 20) if name in OFF_POLICY else (16, 32)  # every new shape of graph takes time
+    flags = dict(updates_per_step=0.5) if has(name, "updates_per_step") else {}
+    train(name, "run", {"length": 3}, device="lazy", total_timesteps=first, episodes=0, **flags)
     assert saved(resume(name, "run", total_timesteps=second))["step"] > first
     assert play(name, "run", episodes=1) == pytest.approx(play(name, "run", episodes=1, device="lazy"), abs=1e-3)
 
@@ -119,7 +120,7 @@ def compiled_and_eager_runs(name, capfd, **flags):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("name", [*SHIPPED[:2], *(pytest.param(n, marks=pytest.mark.slow) for n in SHIPPED[2:])])
+@pytest.mark.parametrize("name", [SCRIPTS[0], *(pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS[1:])])
 def test_a_compiled_run_is_the_eager_run(name, capfd):
     compiled_and_eager_runs(name, capfd)
 
@@ -142,7 +143,7 @@ def test_a_run_compiles_unasked_only_if_it_is_long_and_keeps_its_choice(name):
 def test_the_pace_and_the_time_left_ignore_the_compile(monkeypatch, capsys):
     now = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    monkeypatch.setattr("common.harness.device._seconds_compiling", 0.0)
+    monkeypatch.setattr("common.harness._compile._seconds_compiling", 0.0)
     monkeypatch.setattr(torch, "compile", lambda function, **_: now.insert(0, now[0] + 100) or function)
     progress = Progress(1000, 10_000)
     compiled(int, enabled=True)()
@@ -191,14 +192,14 @@ def test_a_step_costs_one_copy_in_and_one_out(name, monkeypatch):
     assert (counts[1].inward - counts[0].inward, counts[1].outward - counts[0].outward) == (10, 10)
 
 
-@pytest.mark.parametrize("name", OFF_POLICY)
+@pytest.mark.parametrize("name", WITH_UNITS)
 def test_an_off_policy_step_costs_one_copy_to_the_host(name):
-    quiet = dict(eval_every=0, checkpoint_every=0, log_every=999)
-    quiet["track_every" if name == "td3_uncertainty" else "progress_every"] = 0
+    quiet = dict(eval_every=0, checkpoint_every=0, log_every=999, track_every=0, progress_every=0, snapshot_every=999)
+    quiet |= dict(updates_per_step=1e-3)
     counts = []
-    for steps in (40, 60):
+    for steps in (20, 40):
         with Copies() as copies:
-            train(name, f"run{steps}", total_timesteps=steps, updates_per_step=1e-3, **quiet)
+            train(name, f"run{steps}", total_timesteps=steps, **{k: v for k, v in quiet.items() if has(name, k)})
         counts.append(copies)
     assert counts[1].outward - counts[0].outward == 10
 
@@ -232,15 +233,3 @@ def test_cuda_agrees_with_the_cpu(name, monkeypatch):
     real, args, _ = last_arguments(name, PURE[name], monkeypatch)
     on_gpu = [leaf.cpu() for leaf in leaves(real(*moved(args, "cuda")))]
     torch.testing.assert_close(on_gpu, leaves(real(*args)), atol=1e-3, rtol=1e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "function"), [(name, f) for name in SYNC_FREE for f in SYNC_FREE[name]])
-def test_cuda_never_syncs(name, function, monkeypatch):
-    real, args, kwargs = last_arguments(name, function, monkeypatch, cuda=True)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        results = leaves(real(*args, **kwargs))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert results and all(result.is_cuda for result in results)

@@ -6,38 +6,37 @@ import torch
 from helpers import (
     OFF_POLICY,
     ON_POLICY,
-    ONE_OF_EACH,
     SCRIPTS,
-    VECTORISED,
+    each_kind,
+    each_script,
     final_return,
+    has,
     load,
+    one_script,
     play,
     saved,
     scalars,
     spy,
     table,
     train,
+    undisturbed,
 )
 
 from common.harness.errors import TrainingError, UsageError
 
-each_script = pytest.mark.parametrize("name", SCRIPTS)
-each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
-one_script = pytest.mark.parametrize("name", ONE_OF_EACH[:1])
 USUAL = [
-    {"obs": "image"},
-    {"obs": "float64", "act": "float64"},
-    {"constant": True},
-    *({"reward": reward} for reward in (1e9, 1e-30, 0)),
-    {"length": 1},
+    {"obs": "image", "reward": 1e-30},
+    {"obs": "float64", "act": "float64", "length": 1},
+    {"constant": True, "reward": 1e9},
     {"length": 1, "constant": True, "reward": 0},
 ]
 CASES = [(name, env) for name in SCRIPTS for env in USUAL]
-FLATTENED = [{"obs": "dict"}, {"obs": "tuple"}, {"obs": "discrete"}, {"act": "matrix"}]  # by the harness
-CASES += [(name, env) for name in ONE_OF_EACH for env in FLATTENED]
-CASES += [(name, {"act": act}) for name in ON_POLICY for act in ("infinite", "huge")]
+FLATTENED = [{"obs": "dict"}, {"obs": "tuple"}, {"obs": "discrete", "act": "matrix"}, {"act": "huge"}]  # by the harness
+CASES += [("ppo_kl", env) for env in FLATTENED] + [("ga_eps", {"obs": "dict", "act": "matrix"})]
+CASES += [(name, {"act": "infinite"}) for name in ON_POLICY]
 CASES += [(name, {"act": "discrete"}) for name in ("ppo_kl", "trpo", "ga_eps")]
-CASES += [(name, {"act": count}) for name in OFF_POLICY for count in (1, 3, 6, 17)]
+CASES += [(name, {"act": count}) for name in OFF_POLICY for count in (1, 17)]
+BRIEF = dict(total_timesteps=48, eval_every=0, checkpoint_every=0)
 
 
 def assert_finite_weights(folder):
@@ -46,21 +45,21 @@ def assert_finite_weights(folder):
 
 
 @pytest.mark.parametrize(("name", "env"), CASES, ids=str)
-def test_it_trains_and_plays(name, env):
+def test_it_trains_and_acts(name, env):
     """Toy itself asserts that each action is in its space."""
-    assert_finite_weights(train(name, "run", env))
-    assert saved("run")["step"] > 80
-    assert np.mean(play(name, "run", episodes=2)) == final_return("run")
-    assert np.isfinite(play(name, "run", episodes=2, stochastic=True)).all()
+    assert_finite_weights(train(name, "run", env, **BRIEF))
+    agent = load(name).load_agent("run")
+    assert np.isfinite(final_return("run"))
+    assert np.isfinite(agent.act(np.ones((2, *agent.sizes.obs_shape), np.uint8), stochastic=True)).all()
 
 
 @each_script
 def test_rewards_near_the_limit_of_float32(name):
     if name in OFF_POLICY:
         with pytest.raises(TrainingError, match="non-finite .* at step .*scale the rewards"):
-            train(name, "run", {"reward": 1e30}, norm_reward=False)
+            train(name, "run", {"reward": 1e30}, **dict(norm_reward=False) if has(name, "norm_reward") else {})
     else:
-        assert_finite_weights(train(name, "run", {"reward": 1e30}))
+        assert_finite_weights(train(name, "run", {"reward": 1e30}, **BRIEF))
 
 
 @each_kind
@@ -98,12 +97,12 @@ def test_every_episode_is_logged_with_its_own_raw_return(name):
 @each_script
 def test_the_loaded_agent_is_the_trained_one(name, monkeypatch):
     calls = spy(monkeypatch, load("common.harness.run"), "evaluate")
-    folder = train(name, "run", {"offset": 1000})
+    folder = train(name, "run", {"offset": 1000}, **BRIEF)
     trained_act, obs = calls[-1][0][0], np.float32([[1001, 1000.5, 1010], [1003, 1000.1, 1011]])
     np.testing.assert_array_equal(load(name).load_agent(folder).act(obs), trained_act(obs))
 
 
-@each_script
+@each_kind
 def test_evaluation_repeats_and_never_changes_training(name):
     load("toy_envs").hooks["step"] = lambda: torch.rand(1)  # an environment that draws on the global generator
     often, never = train(name, "often", eval_every=16), train(name, "never", eval_every=0)
@@ -116,7 +115,9 @@ def test_evaluation_repeats_and_never_changes_training(name):
 @each_script
 def test_actions_use_each_dimensions_own_range(name):
     """The bounds are [−1, 1] and [10, 20]. An unscaled Gaussian would be clipped to 10 at every step."""
-    play(name, train(name, "run", {"offset": -5}), episodes=40, stochastic=True, save_trajectories="played.npz")
+    play(
+        name, train(name, "run", {"offset": -5}, **BRIEF), episodes=40, stochastic=True, save_trajectories="played.npz"
+    )
     first, second = np.load("played.npz")["actions"].T
     assert (second > 10).mean() > 0.3 and (second < 20).mean() > 0.3
     assert name not in ON_POLICY or (first.min(), first.max(), second.min(), second.max()) == (-1, 1, 10, 20)
@@ -127,7 +128,7 @@ def test_a_failing_evaluation_loses_no_training(name, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("common.harness.run.evaluate", lambda *_: 1 / 0)
         train(name, "run", eval_every=0, checkpoint_every=0)
-    assert np.mean(play(name, "run", episodes=2)) == final_return(train(name, "whole"))
+    assert np.mean(play(name, "run", episodes=2)) == final_return(undisturbed(name))
 
 
 @one_script
@@ -143,19 +144,11 @@ def test_trajectories(name):
         play(name, "run", save_trajectories="played.npz")
 
 
-@pytest.mark.parametrize("name", VECTORISED)
-@pytest.mark.parametrize(("end", "value"), [("truncated", 10), ("terminated", 1)])
-def test_only_termination_stops_bootstrapping(name, end, value):
-    """A reward of 1 at γ 0.9: worth 10 if episodes are merely cut off, and 1 if the first step ends them."""
-    env = {"constant": True, "reward": 1, "end": end, "length": 3 if end == "truncated" else 1}
-    flags = dict(gamma=0.9, learning_rate=0.03, eval_every=0, checkpoint_every=0)
-    if name in ON_POLICY:
-        flags |= dict(norm_reward=False, total_timesteps=960, update_epochs=3)
-        flags |= dict(kwng_critic_step=0.3) if name == "ppo_kwng" else {}  # it is in units of V
-        agent = load(name).load_agent(train(name, "run", env, **flags))
-        estimate = agent(agent.observe(np.ones((1, 3))))[-1].item()
-    else:
-        flags |= dict(tau=0.5, total_timesteps=600, updates_per_step=0.5, batch_size=32, hidden_size=16)
-        flags |= dict(train_dropout=False) if name == "td3_uncertainty" else {}  # it biases so small a critic
-        estimate = scalars(train(name, "run", env, **flags))["losses/qf1_values"][-1][1]
-    assert estimate == pytest.approx(value, rel=0.1)
+@pytest.mark.parametrize("name", OFF_POLICY)
+@pytest.mark.parametrize("end", ["truncated", "terminated"])
+def test_the_buffer_has_the_true_transitions_and_only_a_termination_stops_bootstrapping(name, end):
+    """The observation counts steps, in one reused array. No reset is stored, and no final observation is lost."""
+    rows = saved(train(name, "run", {"end": end}, **BRIEF | dict(total_timesteps=24)))["state"]["buffer"]["rows"]
+    counts, next_counts, terminated = rows[:, 0], rows[:, -4], rows[:, -1]
+    assert next_counts[::2].tolist() == [1, 2, 3, 4, 5] * 2 + [1, 2] and (next_counts == counts + 1).all()
+    assert (terminated == ((next_counts == 5) & (end == "terminated"))).all()

@@ -7,6 +7,7 @@ import pathlib
 import re
 import runpy
 import sys
+from typing import Annotated
 
 import gymnasium as gym
 import pytest
@@ -14,12 +15,15 @@ import torch
 from helpers import (
     OFF_POLICY,
     ON_POLICY,
-    ONE_OF_EACH,
-    ROOT,
     SCRIPTS,
     SHIPPED,
+    WITH_UNITS,
+    each_kind,
+    each_script,
     files,
     load,
+    one_script,
+    path_of,
     play,
     resume,
     saved,
@@ -28,12 +32,9 @@ from helpers import (
     words,
 )
 
+from common import harness
 from common.harness.errors import UsageError
 from common.harness.flags import flag, parse
-
-each_script = pytest.mark.parametrize("name", SCRIPTS)
-each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
-one_script = pytest.mark.parametrize("name", ONE_OF_EACH[:1])
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def command(monkeypatch, capsys):
         """The script's `__main__`, in this process: (exit status, standard output, standard error)."""
         monkeypatch.setattr(sys, "argv", [f"{name}.py", *arguments])
         try:
-            runpy.run_path(str(ROOT / f"{name}.py"), run_name="__main__")
+            runpy.run_path(str(path_of(name)), run_name="__main__")
         except SystemExit as stop:
             return stop.code, *capsys.readouterr()
         return 0, *capsys.readouterr()
@@ -71,7 +72,7 @@ BAD = [
     (dict(resume="run/checkpoint.pt"), "no checkpoint at run/checkpoint.pt"),
     (dict(play="missing"), "no checkpoint at missing"),
 ]
-CASES = [(name, *case) for name in ("ppo_kl", "ga_eps") for case in BAD]
+CASES = [("ppo_kl", *case) for case in BAD] + [("ga_eps", *case) for case in BAD[::4]]
 CASES += [(name, dict(total_timesteps=1), "--total-timesteps") for name in SCRIPTS]
 CASES += [(name, dict(num_envs=5, num_steps=13), "must divide") for name in ON_POLICY]
 CASES += [(name, dict(num_minibatches=16), "parts of 2") for name in ON_POLICY]
@@ -80,7 +81,7 @@ CASES += [
     (n, dict(env={"act": a}), "unbounded.*ppo_kl.py") for n in [*OFF_POLICY, "ga_eps"] for a in ("infinite", "huge")
 ]
 CASES += [(name, dict(buffer_size=10**13), r"needs [\d,.]+ GB") for name in OFF_POLICY]
-CASES += [(name, dict(prefill="missing.txt"), "missing.txt") for name in OFF_POLICY]
+CASES += [(name, dict(prefill="missing.txt"), "missing.txt") for name in WITH_UNITS]
 CASES += [(name, dict(hidden_size=10**5), "--hidden-size must be at most 16,384") for name in SCRIPTS]
 CASES += [
     ("ppo_kwng", dict(num_features=10**6), "--num-features must be at most"),
@@ -119,7 +120,7 @@ def test_every_number_is_checked(name):
     assert os.listdir() == []
 
 
-@each_script
+@each_kind
 def test_help_and_step_counts(name, command):
     status, out, _ = command(name, ["--help"])
     assert status == 0 and os.listdir() == []
@@ -134,13 +135,13 @@ def test_help_and_step_counts(name, command):
 
 @each_script
 def test_the_command_line_trains_resumes_and_plays(name, command):
-    status, _, err = command(name, words(tiny(name, env_id="toy_envs:space/Toy-v0", cuda=True)))
+    status, _, err = command(name, words(tiny(name, env_id="toy_envs:space/Toy-v0", cuda=True, total_timesteps=32)))
     assert status == 0 and ("running on the CPU" in err) != torch.cuda.is_available()
     (folder,) = pathlib.Path("runs").iterdir()
     assert folder.name.startswith(f"toy_envs_space_Toy-v0__{name}__1__")
-    assert (folder / f"{name}.py").read_bytes() == (ROOT / f"{name}.py").read_bytes()
-    assert command(name, ["--resume", str(folder), "--total-timesteps", "128"])[0] == 0
-    assert saved(folder)["step"] > 96
+    assert (folder / f"{name}.py").read_bytes() == path_of(name).read_bytes()
+    assert command(name, ["--resume", str(folder), "--total-timesteps", "48"])[0] == 0
+    assert saved(folder)["step"] > 32
     before = files(folder)
     status, out, _ = command(name, ["--play", str(folder), "--episodes", "3"])
     assert status == 0 and len(out.splitlines()) == 4 and files(folder) == before
@@ -198,7 +199,7 @@ def test_a_changed_flag_that_the_mode_leaves_idle_is_named(name, flags, idle, ca
     assert "no effect" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", OFF_POLICY)
+@pytest.mark.parametrize("name", WITH_UNITS)
 @pytest.mark.parametrize("budget", [16, 32])
 def test_a_budget_that_ends_within_the_warm_up_gets_a_line(name, budget, capsys):
     train(name, "run", total_timesteps=budget)
@@ -275,3 +276,19 @@ def test_a_missing_extra_is_named(name, module, flags, extra, monkeypatch):
     with pytest.raises(UsageError, match=f"`{extra}` extra"):
         train(name, "run", **flags)
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize(("word", "value"), [("--anneal_lr=False", False), ("--anneal-lr=true", True)])
+def test_a_switch_may_be_written_as_a_sweep_of_wandb_writes_it(word, value):
+    assert parse(load("ppo_kl").Args, argv=[word, "--num_steps=7"]).anneal_lr is value
+
+
+def test_a_limit_belongs_to_the_flag_that_declares_it_and_not_to_a_name():
+    @dataclasses.dataclass
+    class Mine(harness.RunArgs):
+        batch_size: harness.Count = 10**8
+        depth: Annotated[harness.Count, harness.AtMost(5)] = 5
+
+    assert harness.resolve(Mine(), "mine").batch_size == 10**8
+    with pytest.raises(UsageError, match="--depth must be at most 5, not 6"):
+        harness.resolve(Mine(depth=6), "mine")

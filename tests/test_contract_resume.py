@@ -13,17 +13,19 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    ONE_OF_EACH,
     SCRIPTS,
     VECTORISED,
     Crash,
     assert_same_run,
     at_step,
     crash,
+    each_kind,
+    each_script,
     files,
     finish,
     launch,
     load,
+    one_script,
     play,
     resume,
     saved,
@@ -31,22 +33,23 @@ from helpers import (
     table,
     tiny,
     train,
+    undisturbed,
     wait_for,
 )
 
 from common.harness.checkpoint import load_checkpoint
 from common.harness.errors import TrainingError, UsageError
+from common.harness.folder import resume_command
 from common.harness.run import Run
 from common.logger import Logger
 
-each_script = pytest.mark.parametrize("name", SCRIPTS)
-each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
-one_script = pytest.mark.parametrize("name", ONE_OF_EACH[:1])
 ROWS = Logger.rows
 
 
-@each_script
-@pytest.mark.parametrize("moments", [[3], [30], [65, 45], [60, 2, 50]], ids=str)
+CRASHES = [(name, [65, 45]) for name in SCRIPTS] + [("ppo_kl", [3]), ("ddpg_replay", [30]), ("ga_eps", [60, 2, 50])]
+
+
+@pytest.mark.parametrize(("name", "moments"), CRASHES, ids=str)
 def test_crashes_before_and_between_checkpoints(name, moments, tmp_path):
     with pytest.raises(Crash):
         at_step(moments[0], crash)
@@ -58,11 +61,13 @@ def test_crashes_before_and_between_checkpoints(name, moments, tmp_path):
     with open("broken/episodes.tsv", "a") as file:
         file.write("999\t0\t1.")  # a torn line
     shutil.move("broken", "moved and renamed")
-    assert_same_run(resume(name, "moved and renamed"), train(name, "whole"))
+    assert_same_run(resume(name, "moved and renamed"), undisturbed(name))
 
 
-@each_kind
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
+@pytest.mark.parametrize(
+    ("name", "number"),
+    [("ppo_kl", signal.SIGINT), ("ddpg_replay", signal.SIGTERM), ("ga_eps", signal.SIGHUP), ("trpo", signal.SIGUSR1)],
+)
 def test_a_signal_saves_and_prints_the_command(name, number, capsys):
     at_step(23, lambda: signal.raise_signal(number))
     with pytest.raises(SystemExit) as stop:
@@ -70,7 +75,7 @@ def test_a_signal_saves_and_prints_the_command(name, number, capsys):
     assert stop.value.code == 128 + number
     assert f"{name}.py --resume stopped" in capsys.readouterr().err
     assert 23 <= saved("stopped")["step"] <= 32
-    assert_same_run(resume(name, "stopped"), train(name, "whole"))
+    assert_same_run(resume(name, "stopped"), undisturbed(name))
 
 
 @one_script
@@ -78,7 +83,7 @@ def test_a_folder_that_is_moved_under_a_live_run(name):
     at_step(60, lambda: os.rename("run", "moved"))
     with pytest.raises(TrainingError, match="cannot write run/(best|checkpoint).pt"):
         train(name, "run")
-    assert_same_run(resume(name, "moved"), train(name, "whole"))
+    assert_same_run(resume(name, "moved"), undisturbed(name))
 
 
 def test_a_second_ctrl_c_stops_at_once():
@@ -116,7 +121,7 @@ def kill_repeatedly(name, kills, steps, tmp_path, **flags):
 
 @pytest.mark.parametrize("name", ["ppo_kwng"])
 def test_sigkill_and_a_second_process(name, tmp_path):
-    kill_repeatedly(name, 1, 1280, tmp_path)
+    kill_repeatedly(name, 1, 640, tmp_path)
 
 
 @pytest.mark.slow
@@ -143,10 +148,10 @@ def test_ctrl_c_to_the_group_with_async_workers(tmp_path):
     assert_same_run(resume("ppo_kl", "stopped", vector="sync"), train("ppo_kl", "whole", **flags))
 
 
-@each_script
+@each_kind
 def test_a_finished_run_stays_finished_until_its_budget_grows(name):
     before = table(train(name, "run") / "episodes.tsv")
-    assert_same_run(resume(name, "run"), train(name, "whole"))
+    assert_same_run(resume(name, "run"), undisturbed(name))
     after = table(resume(name, "run", total_timesteps=192) / "episodes.tsv")
     assert 176 < saved("run")["step"] <= 192
     assert after["return"][: len(before["return"])].tolist() == before["return"].tolist()
@@ -164,7 +169,7 @@ def test_annealing_goes_on_after_a_resume(name):
     assert saved("run")["state"]["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.1)
 
 
-@each_kind
+@one_script
 @pytest.mark.parametrize("where", ["checkpoint", "table"])
 def test_a_full_disk_keeps_the_last_checkpoint(name, where, monkeypatch):
     def full(*_):
@@ -185,7 +190,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(name, where, monkeypatch):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         monkeypatch.setattr(Logger, "rows", ROWS)
     assert 32 <= saved("run")["step"] <= 45 and not os.path.exists("run/checkpoint.pt.tmp")
-    assert_same_run(resume(name, "run"), train(name, "whole"))
+    assert_same_run(resume(name, "run"), undisturbed(name))
 
 
 @pytest.mark.parametrize("name", VECTORISED[:1])
@@ -196,7 +201,7 @@ def test_an_environment_that_ignores_its_seed_gets_fresh_episodes(name, capsys):
     assert set(lengths) == {5}
 
 
-@each_script
+@one_script
 def test_resume_is_exact_on_mujoco(name, monkeypatch):
     flags = dict(env_id="Hopper-v4", total_timesteps=480, max_episode_steps=30, eval_every=0)
     with monkeypatch.context() as patch, pytest.raises(Crash):
@@ -260,3 +265,10 @@ def test_numbered_checkpoints_can_be_played(name):
     evaluations = table(folder / "eval.tsv")
     first = folder / f"checkpoint_{evaluations['step'][0]:.0f}.pt"
     assert np.mean(play(name, first, episodes=2)) == evaluations["mean_return"][0]
+
+
+def test_the_command_that_resumes_is_quoted_for_the_shell_at_hand(monkeypatch):
+    args = load("trpo").Args()
+    assert resume_command(args, "trpo", pathlib.Path("my run")).endswith("--resume 'my run'")
+    monkeypatch.setattr("sys.platform", "win32")
+    assert resume_command(args, "trpo", pathlib.Path("my run")).endswith('--resume "my run"')

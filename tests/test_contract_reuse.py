@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from helpers import (
-    ONE_OF_EACH,
     ROOT,
     SCRIPTS,
     SHIPPED,
@@ -22,29 +22,22 @@ from helpers import (
     finish,
     launch,
     load,
-    saved,
+    one_script,
+    path_of,
+    play,
+    resume,
     scalars,
     spy,
     tiny,
     train,
+    undisturbed,
     words,
 )
 
 from common.harness.run import Run
 
-each_script = pytest.mark.parametrize("name", SCRIPTS)
-each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
-LOSS_EDITS = {
-    "ppo_kwng": ("args.ent_coef * entropy", "args.idea * entropy"),
-    "ppo_kl": ("args.vf_coef * value_loss", "args.idea * value_loss"),
-    "trpo": ("returns[rows], args.critic_l2", "returns[rows], args.idea"),
-    "td3_uncertainty": ("args.reward_scale * batch.rewards", "args.idea * batch.rewards"),
-    "ddpg_replay": ("args.reward_scale * batch.rewards", "args.idea * batch.rewards"),
-    "ga_eps": ("rewards - args.survival_bonus", "-args.idea * rewards"),
-}
 
-
-@each_kind
+@one_script
 def test_twice_and_from_a_thread_with_nothing_left_behind(name, tmp_path):
     def belongings():
         links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
@@ -66,30 +59,24 @@ def test_twice_and_from_a_thread_with_nothing_left_behind(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_a_renamed_copy_with_a_new_flag_loss_and_metric(name, tmp_path, monkeypatch):
-    source = (ROOT / f"{name}.py").read_text()
-    for old, new in [
-        LOSS_EDITS[name],
-        ("Args):\n", "Args):\n    idea: float = 3.0\n"),
-        ("run.end_iteration(", "run.log({'mine/idea': args.idea})\n            run.end_iteration("),
-    ]:
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    (tmp_path / f"my_{name}.py").write_text(source)
+def test_a_copy_without_its_last_section_is_the_same_and_says_whose_run_it_opens(name, tmp_path, monkeypatch, capsys):
+    source = re.sub(r"# ---- Kept for earlier.*(?=if __name__)", "", path_of(name).read_text(), flags=re.DOTALL)
+    (tmp_path / f"my_{name}.py").write_text(f"{source}# mine\n")
     monkeypatch.syspath_prepend(tmp_path)
     copy = importlib.import_module(f"my_{name}")
+    assert not hasattr(copy, "update")
 
-    folder, parent = copy.train(copy.Args(**tiny(name, idea=7.0))), train(name, "parent")
-    with pytest.raises(AssertionError):
-        torch.testing.assert_close(saved(folder)["state"]["agent"], saved(parent)["state"]["agent"])
-    copy.train(copy.Args(resume=str(folder), total_timesteps=160))
-    assert scalars(folder)["mine/idea"][-1] == (saved(folder)["step"], 7) and saved(folder)["step"] > 140
-    assert (folder / f"my_{name}.py").read_text() == source and f"__my_{name}__" in folder.name
-    assert len(copy.play(copy.Args(play=str(folder)))) == 10
-    assert copy.play(copy.Args(play=str(parent))) == load(name).play(load(name).Args(play=str(parent)))
+    folder = copy.train(copy.Args(**tiny(name)))
+    assert_same_run(folder, undisturbed(name))
+    assert (folder / f"my_{name}.py").read_text().startswith(source) and f"__my_{name}__" in folder.name
+    returns = copy.play(copy.Args(play=str(folder), episodes=1))
+    assert "other code" not in capsys.readouterr().err
+    assert play(name, folder, episodes=1) == returns
+    resume(name, folder)
+    assert capsys.readouterr().err.count(f"other code than {name}.py. Its own is saved as {folder}/my_{name}.py") == 2
 
 
-@pytest.mark.parametrize("name", [n if n == "ppo_kwng" else pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS])
+@pytest.mark.parametrize("name", [n if n == "ppo_kl" else pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS])
 def test_memory_and_work_per_step_stay_flat_over_a_long_run(name, monkeypatch):
     """Work is counted in Python calls, which a busy machine cannot disturb; benchmarks/speed.py has the clock."""
     calls, marks, save_if_due = [0], {}, Run.save_if_due
@@ -128,7 +115,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     shutil.copy("site/ppo_kwng.py", "mine.py")
     outside = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     flags = words(tiny("ppo_kwng", env_id="Pendulum-v1", run_dir="run"))
-    subprocess.run([sys.executable, "-m", "ppo_kwng", *flags], env=outside, check=True)
+    subprocess.run([sys.executable, "-m", "ppo_kwng", *flags, "--episodes=0"], env=outside, check=True)
     status, out, _ = finish(launch("mine.py", dict(play="run", episodes=1), env=outside))
     assert status == 0 and "mean_return=" in out
 

@@ -108,7 +108,12 @@ def test_the_logs_have_their_columns():
 
 def test_in_distribution_mode_warm_up_actions_come_from_the_stored_heads():
     flags = dict(
-        critic_input="distribution", total_timesteps=1000, learning_starts=1000, eval_every=0, checkpoint_every=0
+        critic_input="distribution",
+        num_envs=50,
+        total_timesteps=1000,
+        learning_starts=1000,
+        eval_every=0,
+        checkpoint_every=0,
     )
     log = table(train(NAME, "run", **flags) / "experiences_log.txt")
     standardised = (np.arctanh((log["a_1"] - 15) / 5) - log["a_mu_1"]) / np.exp(log["a_alpha_1"] / 2)
@@ -132,14 +137,6 @@ def test_the_entropy_bonus_holds_alpha_up():
     assert alpha(0.0) < -5 < -3 < alpha(0.5)
 
 
-def test_the_actor_explores_with_the_heads_that_it_stores():
-    agent = ddpg.Agent(Sizes((3,), 2, low=(-1, -1), high=(1, 1)), ddpg.Args(hidden_size=8))
-    actions, heads = ddpg.explore(agent, torch.randn(1, 3).expand(50_000, -1), warm_up=False)
-    mu, alpha, beta = heads[:1].split([2, 2, 1], dim=1)
-    torch.testing.assert_close(actions.atanh().mean(0), mu[0], atol=5e-3, rtol=0)
-    torch.testing.assert_close(actions.atanh().T.cov(), covariance(alpha, beta)[0], atol=5e-4, rtol=0.03)
-
-
 def test_the_variance_change_is_newer_minus_older():
     outputs = torch.tensor([0.0, 2, 0, 6]).view(4, 1, 1)
     assert ddpg.learning_progress(outputs)["VarChange"] == 9 - 1
@@ -154,10 +151,12 @@ def test_plain_ddpg_keeps_no_heads_that_it_does_not_use():
     train(NAME, "again", {"act": 100}, exploration="gaussian", prefill="run/experiences_log.txt")
 
 
-def test_the_exploration_lasts_and_keeps_its_covariance():
-    agent = ddpg.Agent(Sizes((3,), 2, low=(-1, -1), high=(1, 1)), ddpg.Args(hidden_size=8))
+def test_the_exploration_lasts_and_has_the_heads_that_are_stored():
+    args, obs = ddpg.Args(hidden_size=8, noise_correlation=0.7), torch.randn(1, 3).expand(50_000, -1)
+    agent, noise = ddpg.Agent(Sizes((3,), 2, low=(-1, -1), high=(1, 1)), args), ddpg.LastingNoise((50_000, 2), args)
     agent.actor.network[4].bias.data[4] = 1  # β
-    noise, obs = ddpg.LastingNoise((50_000, 2), ddpg.Args(noise_correlation=0.7)), torch.randn(1, 3).expand(50_000, -1)
-    _, (earlier, _), (later, heads) = (ddpg.explore(agent, obs, False, noise()) for _ in range(3))
-    expected = np.kron([[1, 0.7], [0.7, 1]], covariance(heads[:1, 2:4], heads[:1, 4:])[0])
-    np.testing.assert_allclose(torch.cat([earlier, later], 1).atanh().T.cov(), expected, atol=3e-4, rtol=0.03)
+    _, earlier, later = (ddpg.choose(agent, noise, obs, False, args) for _ in range(3))
+    torch.testing.assert_close(later["a"].atanh().mean(0), later["a_mu"][0], atol=5e-3, rtol=0)
+    expected = np.kron([[1, 0.7], [0.7, 1]], covariance(later["a_alpha"][:1], later["a_beta"][:1])[0])
+    both = torch.cat([earlier["a"], later["a"]], 1).atanh()
+    np.testing.assert_allclose(both.T.cov(), expected, atol=3e-4, rtol=0.03)

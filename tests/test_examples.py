@@ -4,9 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
+from helpers import PLAIN, ROOT
 
 image = pytest.importorskip("matplotlib.image")
+PICTURES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in PLAIN)
 
 
 def example(path):
@@ -16,7 +17,7 @@ def example(path):
     return module
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PICTURES, ids=lambda path: path.stem)
 def test_an_example_draws_the_picture_that_opens_a_page(path):
     example(path).main(Path("drawn.png"))
     colours = image.imread("drawn.png")[..., :3]

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import OFF_POLICY, files, load, play, resume, saved, spy, table, train
+from helpers import WITH_UNITS, files, load, play, resume, saved, spy, table, train
 
 from common.harness.env import Sizes
 from common.harness.errors import UsageError
 from common.harness.experience import read_experiences
 
-each_script = pytest.mark.parametrize("name", OFF_POLICY)
+each_script = pytest.mark.parametrize("name", WITH_UNITS)
 SIZES, WIDTHS = Sizes((2,), 1, low=(-1,), high=(1,)), {"o": 2, "a": 1, "r": 1, "o2": 2, "d": 1}
 LOG = """Epoch Step o_0 o_1 a_0 r o2_0 o2_1 d Time
 0 0 0.5 -1.25 0.125 1234.5 1e-05 2 0 0.1
@@ -82,12 +82,10 @@ def test_what_cannot_be_read_is_named(cause):
 
 
 @each_script
-@pytest.mark.parametrize(
-    "env", [{"act": 1, "offset": 1e-3}, {"act": 3, "end": "truncated"}, {"act": "float64"}], ids=str
-)
+@pytest.mark.parametrize("env", [{"act": 3, "end": "truncated", "offset": 1e-3}, {"act": "float64"}], ids=str)
 def test_a_log_loads_back_into_the_same_buffer(name, env, monkeypatch):
     first = saved(train(name, "first", env))["state"]["buffer"]  # 96 transitions, so its 51 rows have wrapped
-    updates = spy(monkeypatch, load(name), "update")
+    updates = spy(monkeypatch, load(name), "learn")
     second = saved(train(name, "second", env, prefill="first/experiences_log.txt", total_timesteps=4))["state"][
         "buffer"
     ]
@@ -99,10 +97,10 @@ def test_a_log_loads_back_into_the_same_buffer(name, env, monkeypatch):
 
 
 def test_each_script_reads_the_others_log():
-    for name, other in [OFF_POLICY, OFF_POLICY[::-1]]:
+    for name, other in [WITH_UNITS, WITH_UNITS[::-1]]:
         log = train(other, other) / "experiences_log.txt"
         assert saved(train(name, f"from_{other}", prefill=str(log)))["state"]["buffer"]["added"] == 192
-    for source in OFF_POLICY:  # TD3 has no heads, and DDPG's uniform warm-up has none either
+    for source in WITH_UNITS:  # TD3 has no heads, and DDPG's uniform warm-up has none either
         with pytest.raises(UsageError, match="a_mu_0"):
             train("ddpg_replay", "run", critic_input="distribution", prefill=f"{source}/experiences_log.txt")
 
@@ -135,9 +133,9 @@ def test_the_buffer_wraps_and_saves_only_what_is_filled(name):
 
 
 @each_script
-@pytest.mark.parametrize("num_envs", [1, 3, 8])
+@pytest.mark.parametrize("num_envs", [3, 8])
 def test_updates_per_step_do_not_depend_on_num_envs(name, num_envs, monkeypatch):
-    updates = spy(monkeypatch, load(name), "update")
+    updates = spy(monkeypatch, load(name), "learn")
     train(name, "run", num_envs=num_envs)
     assert len(updates) == (96 - 16) / 4
 

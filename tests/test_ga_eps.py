@@ -1,10 +1,11 @@
 import os
 import pickle
+import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -222,40 +223,28 @@ ON_RAY = dict(
 )
 
 
-def test_a_local_ray_with_one_worker_changes_nothing():
+def test_a_copy_on_a_local_ray_finds_the_clone_that_is_not_installed_and_changes_nothing():
     pytest.importorskip("ray")
-    status, _, err = finish(launch(NAME, tiny(NAME, run_dir="ray", ray_address="local", num_workers=1, **ON_RAY)))
+    Path("clone").mkdir()
+    shutil.copy(ROOT / "ga_eps.py", "clone/mine.py"), shutil.copytree(ROOT / "common", "clone/common")
+    flags = tiny(NAME, run_dir="ray", ray_address="local", num_workers=1, **ON_RAY | dict(total_timesteps=3000))
+    status, _, err = finish(launch("clone/mine.py", flags, env=ENVIRON | {"PYTHONPATH": ""}))
     assert status == 0, err
-    assert_same_run("ray", train(NAME, "here", **ON_RAY))
+    assert_same_run("ray", train(NAME, "here", **ON_RAY | dict(total_timesteps=3000)))
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    """`ray start --head` on loopback. The dead proxy keeps Ray's last "reporting is off" message on this machine."""
+    """The address of a private Ray on loopback, and an environment whose dead proxy keeps its clients there too."""
     pytest.importorskip("ray")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     private = dict.fromkeys(["http_proxy", "https_proxy"], "http://127.0.0.1:9") | {"no_proxy": "127.0.0.1,localhost"}
-    environ = ENVIRON | private | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    command = [
-        sys.executable,
-        "-m",
-        "ray.scripts.scripts",
-        "start",
-        "--head",
-        "--block",
-        f"--port={port}",
-        "--num-cpus=2",
-    ]
-    command += ["--include-dashboard=false", "--disable-usage-stats"]
-    with subprocess.Popen(command, env=environ | {"PYTHONUNBUFFERED": "1"}, stdout=subprocess.PIPE, text=True) as head:
-        try:
-            assert any("Ray runtime started" in line for line in head.stdout)
-            yield f"127.0.0.1:{port}", environ
-        finally:
-            head.terminate()
-            head.communicate(timeout=120)
+    private |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    program = "from common.harness.cluster import ray_session\nwith ray_session('local', 2) as ray:\n"
+    program += "    print(ray.get_runtime_context().gcs_address, flush=True), open(0).read()"
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    with subprocess.Popen([sys.executable, "-c", program], env=ENVIRON | private, **pipes) as head:
+        yield head.stdout.readline().strip(), ENVIRON | private
+        head.communicate(timeout=120)
 
 
 @pytest.mark.parametrize("kill", [pytest.param(False, marks=pytest.mark.slow), True])

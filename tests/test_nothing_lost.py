@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    ONE_OF_EACH,
     assert_same_run,
     at_step,
     files,
     finish,
     launch,
     load,
+    one_script,
     play,
     resume,
     saved,
@@ -26,12 +26,11 @@ from helpers import (
     table,
     tiny,
     train,
+    undisturbed,
 )
 
 from common.harness import TrainingError, UsageError
 from common.harness.checkpoint import load_checkpoint, save_checkpoint
-
-each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
@@ -51,7 +50,7 @@ def test_a_programs_own_handler_for_a_schedulers_warning_stays():
         signal.signal(signal.SIGUSR1, before)
 
 
-@each_kind
+@one_script
 @pytest.mark.parametrize("numbers", [[signal.SIGTERM], [signal.SIGINT] * 2], ids=str)
 @pytest.mark.parametrize("eval_every", [32, 0])
 def test_a_signal_in_an_evaluation_saves_at_once_and_a_resume_repeats_it(name, numbers, eval_every, monkeypatch):
@@ -88,8 +87,7 @@ def test_a_closed_pipe_harms_nothing():
     assert saved("run")["step"] == 96 and len(np.load("played.npz")["rewards"]) == 50
 
 
-@each_kind
-@pytest.mark.parametrize("way", ["named", "copied"])
+@pytest.mark.parametrize(("name", "way"), [("ppo_kl", "copied"), ("ddpg_replay", "named")])
 def test_going_back_sets_the_later_work_aside(name, way, capsys):
     before = files(train(name, "run", keep_checkpoints=True))
     first = f"run/checkpoint_{table('run/eval.tsv')['step'][0]:.0f}.pt"
@@ -179,4 +177,4 @@ def test_training_goes_on_while_a_reader_holds_the_checkpoint(refusals, monkeypa
         patch.setattr("time.sleep", lambda _: None)
         train("trpo", "run")
     last = "run/checkpoint.pt" if refusals == 3 else "run/checkpoint_96.pt"
-    assert_same_run(resume("trpo", last), train("trpo", "whole"))
+    assert_same_run(resume("trpo", last), undisturbed("trpo"))

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from helpers import OFF_POLICY, final_return, load, saved, table, train
+from helpers import WITH_UNITS, final_return, load, saved, table, train
 
 from common.stats import RunningUnits
 from td3_uncertainty import Args, LastingNoise, to_uniform
 
-each_script = pytest.mark.parametrize("name", OFF_POLICY)
+each_script = pytest.mark.parametrize("name", WITH_UNITS)
 
 
 def test_the_noise_is_standard_normal_from_its_first_step_and_starts_afresh_with_an_episode():
@@ -54,8 +54,7 @@ def test_the_units_change_no_action_and_the_buffer_and_log_stay_raw(name):
         np.testing.assert_array_equal(rows[:, [0, -5]].T, np.float32([log["o_0"], log["r"]]))
 
 
-@each_script
-@pytest.mark.parametrize("reward_unit", [1e6, 1e-6])
+@pytest.mark.parametrize(("name", "reward_unit"), list(zip(WITH_UNITS, [1e6, 1e-6], strict=True)))
 def test_it_learns_in_millimetres(name, reward_unit):
     flags = dict(total_timesteps=700, learning_starts=200, hidden_size=32, batch_size=64, buffer_size=999, gamma=0.5)
     flags |= dict(updates_per_step=1, learning_rate=5e-3, eval_every=0, checkpoint_every=0)
@@ -65,7 +64,9 @@ def test_it_learns_in_millimetres(name, reward_unit):
 
 @each_script
 def test_the_statistics_count_each_transition_once_and_prefilled_ones_too(name):
-    flags = dict(total_timesteps=600, learning_starts=2000, buffer_size=2000, eval_every=0, checkpoint_every=0)
+    flags = dict(
+        num_envs=20, total_timesteps=600, learning_starts=2000, buffer_size=2000, eval_every=0, checkpoint_every=0
+    )
     train(name, "first", **flags)
     folder = train(name, "second", prefill="first/experiences_log.txt", seed=2, **flags)
     agent, rows = load(name).load_agent(folder), saved(folder)["state"]["buffer"]["rows"]
@@ -94,10 +95,9 @@ def test_rewards_that_grow_do_not_inflate_what_the_critics_have_learned(name):
     torch.testing.assert_close(values[1], values[0], rtol=1e-3, atol=1e-5)
 
 
-@each_script
-def test_the_first_reward_after_only_zeros_leaves_the_critics_alone(name):
-    units, critic = RunningUnits(1, centred=False), load(name).mlp(2, 1, 4)
-    before = critic(torch.ones(2))
-    for reward in (0, 1e-9):
-        load(name).update_reward_units(units, torch.full((3, 1), reward * 1.0), [critic])
-    assert units.spread < 1e-9 and critic(torch.ones(2)) == before
+def test_the_first_reward_after_only_zeros_leaves_the_critics_alone():
+    units, layer = RunningUnits(1, centred=False), torch.nn.Linear(2, 1)
+    before = layer(torch.ones(2))
+    for reward in (0.0, 1e-9):
+        units.track(np.full(3, reward), [layer])
+    assert units.spread < 1e-9 and layer(torch.ones(2)) == before

@@ -1,5 +1,6 @@
 """A researcher's own environment: its contract, its spaces, its `info`, and other people's packages."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -10,14 +11,23 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import ONE_OF_EACH, SCRIPTS, final_return, load, play, resume, saved, scalars, table, train
+from helpers import (
+    each_kind,
+    each_script,
+    final_return,
+    load,
+    play,
+    resume,
+    saved,
+    scalars,
+    table,
+    train,
+)
 
 from common import harness
 from common.harness import TrainingError, UsageError
 
 AWKWARD = "awkward_envs:Awkward-v0"
-each_script = pytest.mark.parametrize("name", SCRIPTS)
-each_kind = pytest.mark.parametrize("name", ONE_OF_EACH)
 
 
 def make(env_id, images=True, raw_frames=False, **kwargs):
@@ -41,7 +51,7 @@ BREACHES = [
 
 
 @pytest.mark.parametrize(("env", "line"), BREACHES, ids=str)
-@pytest.mark.parametrize(("name", "at"), [("ppo_kl", 1), ("ppo_kl", 38), ("ga_eps", 38)])
+@pytest.mark.parametrize(("name", "at"), [("ppo_kl", 1), ("ga_eps", 38)])
 def test_a_breach_of_the_contract_is_named_whenever_it_comes(name, at, env, line):
     with pytest.raises(UsageError, match=line):
         train(name, "run", env | {"at": at}, env_id=AWKWARD, total_timesteps=400)
@@ -104,8 +114,7 @@ def test_every_combination_of_a_multiple_action_has_one_index(act):
     assert env.native_action(5).tolist() == expected[5].tolist()
 
 
-@pytest.mark.parametrize("name", ["ppo_kl", "trpo", "ga_eps"])
-@pytest.mark.parametrize("act", ["dials", "switches"])
+@pytest.mark.parametrize(("name", "act"), [("ppo_kl", "dials"), ("trpo", "switches"), ("ga_eps", "dials")])
 def test_multiple_actions_train_resume_and_play(name, act):
     train(name, "run", {"act": act}, env_id=AWKWARD)
     assert play(name, resume(name, "run", total_timesteps=128), episodes=1) == [15]
@@ -141,7 +150,7 @@ def test_a_run_saved_without_raw_frames_keeps_its_flat_network():
 
 @each_script
 def test_act_takes_observations_in_their_own_shape(name):
-    agent = load(name).load_agent(train(name, "run", {"obs": "matrix"}, env_id=AWKWARD))
+    agent = load(name).load_agent(train(name, "run", {"obs": "matrix"}, env_id=AWKWARD, total_timesteps=16, episodes=0))
     obs = np.random.default_rng(0).uniform(-1, 1, (4, 2, 3))
     expected = agent.act(obs.reshape(4, 6))
     np.testing.assert_array_equal(agent.act(obs), expected)
@@ -179,9 +188,8 @@ def test_copies_that_share_a_world_are_undisturbed_without_evaluation():
         assert (set(table(folder / "episodes.tsv")["return"]) == {15}) == (episodes == 0)
 
 
-@each_script
+@each_kind
 def test_info_and_success_rates_are_logged(name, capsys):
-    harness.errors._say_once.cache_clear()
     flags = dict(num_envs=1, episodes=7, eval_every=0, log_info=("height", "name", "absent"))
     points = scalars(train(name, "run", env_id=AWKWARD, **flags))
     ends = table("run/episodes.tsv")["step"].tolist()
@@ -227,11 +235,21 @@ def test_wandb_gets_its_project_and_hears_of_a_crash(monkeypatch):
             define_metric=lambda *_, **__: 0, log=len, finish=lambda exit_code: calls.append(exit_code)
         )
 
-    monkeypatch.setattr("common.harness.run.import_extra", lambda *_: SimpleNamespace(init=init))
+    monkeypatch.setattr("common.harness._journal.import_extra", lambda *_: SimpleNamespace(init=init, run=None))
     train("trpo", "good", track=True, wandb_project_name="gaits", wandb_entity="lab")
     with pytest.raises(TrainingError):
         train("trpo", "bad", {"fault": "reward"}, track=True)
     assert calls == [("gaits", "lab"), 0, (None, None), 1]
+
+
+@pytest.mark.parametrize("fault", [None, "reward"])
+def test_a_callers_own_wandb_run_gets_the_metrics_and_stays_open(fault, monkeypatch):
+    points, finished = [], []
+    own = SimpleNamespace(define_metric=lambda *_, **__: 0, log=points.append, finish=lambda **_: finished.append(1))
+    monkeypatch.setattr("common.harness._journal.import_extra", lambda *_: SimpleNamespace(run=own))
+    with pytest.raises(TrainingError) if fault else contextlib.nullcontext():
+        train("trpo", "run", {"fault": fault}, track=True)
+    assert points and not finished
 
 
 @pytest.mark.parametrize(

@@ -30,15 +30,21 @@ def problem(**flags):
     return args, agent, parameters_to_vector(agent.parameters()), batch
 
 
+def solve(whitened, gradient, damping, shape):
+    delta = k.damping_diagonal(whitened, shape)
+    return k.damped_solve(whitened, (whitened / delta) @ whitened.T, gradient, damping, delta)
+
+
 def dual_terms(x, y, features):
     return (features(x), features(y)), (x - y).square().sum(-1)
 
 
+@pytest.mark.parametrize("solve", [solve, k.woodbury])
 @pytest.mark.parametrize("shape", ["columns", "identity"])
-def test_woodbury_is_the_dense_solve(shape):
+def test_woodbury_is_the_dense_solve(shape, solve):
     b, g = torch.randn(5, 40, **DOUBLE), torch.randn(40, **DOUBLE)
     delta = torch.diag(b.norm(dim=0) + 1e-8) if shape == "columns" else torch.eye(40, **DOUBLE)
-    direction, solved = k.woodbury(b, g, torch.tensor(0.01, **DOUBLE), shape)
+    direction, solved = solve(b, g, torch.tensor(0.01, **DOUBLE), shape)
     assert solved
     torch.testing.assert_close(direction, torch.linalg.solve(b.T @ b + 0.01 * delta, g), atol=1e-8, rtol=0)
 
@@ -124,7 +130,9 @@ def test_damping_adapts(start, reduction, predicted, expected):
 
 def test_a_small_step_has_rho_2():
     args, agent, theta, batch = problem(optimizer="sgd", learning_rate=1e-3)
-    metrics = k.update(agent, theta, k.make_optimizer(theta, args), torch.tensor(1.0), batch, torch.tensor(9.0), args)
+    metrics = k.learn(
+        agent, theta, k.make_optimizers(theta, agent, args), torch.tensor(1.0), batch, torch.tensor(9.0), args
+    )
     assert metrics["kwng/rho"] == pytest.approx(2, abs=0.05) and metrics["kwng/damping"] == pytest.approx(0.85)
 
 
@@ -173,7 +181,9 @@ def test_beta_belongs_to_the_sample():
     x = k.reparameterize(*agent(batch.obs)[:2], batch.old_noise)
     terms = dual_terms(x, k.reparameterize(batch.old_mean, batch.old_std, batch.old_noise), agent.features)
     expected = k.dual_ascent(batch.beta, *terms, args.dual_smoothing, args.dual_learning_rate, 2 * args.dual_steps)
-    k.update(agent, theta, torch.optim.SGD([theta], 0.0), torch.tensor(1.0), batch, torch.tensor(0.2), args)
+    k.learn(
+        agent, theta, {"optimizer": torch.optim.SGD([theta], 0.0)}, torch.tensor(1.0), batch, torch.tensor(0.2), args
+    )
     torch.testing.assert_close(batch.beta, expected)
 
 
@@ -200,7 +210,7 @@ def test_with_both_ideas_off_it_is_plain_ppo(optimizer):
         loss.mean().backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), args.max_grad_norm)
         stepper.step()
-    k.update(agent, theta, k.make_optimizer(theta, args), torch.tensor(1.0), batch, torch.tensor(0.2), args)
+    k.learn(agent, theta, k.make_optimizers(theta, agent, args), torch.tensor(1.0), batch, torch.tensor(0.2), args)
     torch.testing.assert_close(parameters_to_vector(agent.parameters()), parameters_to_vector(plain.parameters()))
 
 
@@ -231,7 +241,7 @@ def test_a_linear_policys_metric_nears_the_exact_one_from_below():
 
 def test_a_fixed_length_step_has_that_length_in_the_metric():
     whitened, g = torch.randn(5, 30, **DOUBLE), 100 * torch.randn(30, **DOUBLE)
-    step = k.unit_length(k.woodbury(whitened, g, torch.tensor(0.05, **DOUBLE), "identity")[0], g)
+    step = k.unit_length(solve(whitened, g, torch.tensor(0.05, **DOUBLE), "identity")[0], g)
     assert (whitened @ step).square().sum() + 0.05 * step.square().sum() == pytest.approx(1)
     assert not k.unit_length(torch.zeros(3), torch.zeros(3)).any()
 

@@ -1,6 +1,7 @@
 """The scripts repeat each other on purpose. What they repeat is identical, so that a diff shows only an idea."""
 
 import ast
+import functools
 from collections import defaultdict
 
 import pytest
@@ -14,11 +15,13 @@ REPEATS = [
     (["ppo_kl", "trpo"], "Gaussian Categorical FreeLogStd Batch Agent.observe"),
     (["ppo_kwng", "trpo"], "mlp Agent.normalize"),
     (["ppo_kwng", "trpo", "ddpg_replay"], "unflatten"),
-    (OFF_POLICY, "mlp Bounds ReplayBuffer descend soft_update updates_due log_experience Agent.observe"),
-    (OFF_POLICY, "store normalize critic_gradient LastingNoise to_uniform Args.worth_compiling"),
+    (["ppo_kl", "trpo"], "minibatches"),
+    (OFF_POLICY, "mlp ReplayBuffer soft_update saturation remember updates_earned Agent.observe"),
+    (OFF_POLICY, "normalize LastingNoise to_uniform Args.worth_compiling"),
 ]
 
 
+@functools.cache
 def definitions(script):
     found = defaultdict(str)
     for node in ast.parse(SOURCES[script]).body:
@@ -50,7 +53,7 @@ def test_a_script_stands_alone_but_for_five_imports(script):
     assert not set(modules) & set(SHIPPED) and not any(module.startswith("common.harness.") for module in modules)
 
 
-def test_the_top_of_common_is_tiny():
-    paths = list((ROOT / "common").glob("*.py"))
-    assert {path.stem for path in paths} == {"__init__", "gae", "features", "stats", "logger"}
-    assert sum(len(path.read_text(encoding="utf-8").splitlines()) for path in paths) < 300
+@pytest.mark.parametrize("script", SHIPPED)
+def test_no_function_above_the_last_section_has_more_than_eight_parameters(script):
+    tree = ast.parse(SOURCES[script].partition("# ---- Kept for earlier")[0])
+    assert max(len(node.args.args) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)) <= 8

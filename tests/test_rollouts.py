@@ -3,24 +3,20 @@
 import numpy as np
 import pytest
 import torch
-from helpers import OFF_POLICY, ON_POLICY, VECTORISED, load, spy, table, train
+from helpers import WITH_UNITS, load, spy, train
 
 from common.harness import Sizes
 
 SIZES = Sizes((3,), 2, low=(-1, -1), high=(1, 1))
+ON_POLICY = ["ppo_kwng", "ppo_kl", "trpo"]  # plain PPO is held equal to ppo_kl.py
 
 
-@pytest.mark.parametrize("name", VECTORISED)
+@pytest.mark.parametrize("name", ON_POLICY)
 def test_stored_transitions_are_the_true_ones(name, monkeypatch):
     """The observation counts steps, in one reused array. No reset is stored, and no final observation is lost."""
-    if name in OFF_POLICY:
-        log = table(train(name, "run") / "experiences_log.txt")
-        counts, next_counts = log["o_0"], log["o2_0"]
-        assert (log["d"] == (next_counts == 5)).all() and len(counts) == 96
-    else:
-        calls = spy(monkeypatch, load(name).Agent, "forward")
-        train(name, "run", norm_obs=False, total_timesteps=16)
-        counts, next_counts = (arguments[1][:, 0].numpy() for arguments, _ in calls[:2])
+    calls = spy(monkeypatch, load(name).Agent, "forward")
+    train(name, "run", norm_obs=False, total_timesteps=16)
+    counts, next_counts = (arguments[1][:, 0].numpy() for arguments, _ in calls[:2])
     assert (next_counts == counts + 1).all() and set(next_counts) == {1, 2, 3, 4, 5}
 
 
@@ -63,21 +59,17 @@ def test_a_rollouts_actions_come_from_its_stored_policy_on_normalised_observatio
     assert agent.obs_stats.count == 1000 and batch.obs[100:].mean().abs() < 0.1
 
 
-@pytest.mark.parametrize("name", OFF_POLICY)
-def test_warm_up_is_uniform_and_plain_exploration_is_clipped_gaussian_noise(name):
-    flags = dict(total_timesteps=600, learning_starts=600, eval_every=0, checkpoint_every=0)
-    warm_up = table(train(name, "run", **flags) / "experiences_log.txt")["a_1"]
-    assert np.quantile(warm_up, [0.1, 0.5, 0.9]) == pytest.approx([11, 15, 19], abs=0.6)
-
+@pytest.mark.parametrize("name", WITH_UNITS)
+@pytest.mark.parametrize("spread", [0.07, 5.0])
+def test_plain_exploration_is_clipped_gaussian_noise(name, spread):
     script, obs = load(name), torch.zeros(20_000, 3)
-    for spread in (0.07, 5.0):
-        args = script.Args(exploration="gaussian", exploration_noise=spread, hidden_size=4)
-        agent = script.Agent(SIZES, args)
-        given = (obs, False) if name == "ddpg_replay" else (script.Posterior(agent, args), obs, args)
-        actions = script.explore(agent, *given)[0].numpy()
-        noise = actions - agent.act(obs.numpy())
-        assert (
-            np.abs(actions).max() == 1
-            if spread > 1
-            else (noise.mean(), noise.std()) == pytest.approx((0, 0.07), abs=0.003)
-        )
+    args = script.Args(exploration="gaussian", exploration_noise=spread, hidden_size=4, num_envs=len(obs))
+    agent = script.Agent(SIZES, args)
+    if name == "ddpg_replay":
+        given = [script.LastingNoise((len(obs), 2), args)]
+    else:
+        given = [script.Posterior(agent, args), script.make_noises(2, args)]
+    actions = script.choose(agent, *given, obs, False, args)["a"].numpy()
+    noise = actions - agent.act(obs.numpy())
+    assert np.abs(actions).max() == 1 or spread < 1
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 0.07), abs=0.003) or spread > 1

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
@@ -18,6 +19,13 @@ def networks(**flags):
     posterior = td3.Posterior(agent, args)
     posterior.redraw_masks()
     return args, agent, posterior
+
+
+def played(agent, posterior, obs, args, noises=None):
+    """One step's actions, in [−1, 1], and its measures."""
+    noises = noises or td3.make_noises(2, dataclasses.replace(args, num_envs=len(obs)))
+    chosen = td3.choose(agent, posterior, noises, obs, False, args)
+    return agent.bounds.to_unit(chosen["a"]), chosen
 
 
 def test_batched_samples_are_a_loop_over_masks():
@@ -40,7 +48,11 @@ def test_batched_samples_are_a_loop_over_masks():
 @pytest.mark.parametrize("count", [2, 10])  # with 2 samples in 3 dimensions, S is singular
 def test_the_explorations_covariance(count):
     samples = torch.randn(count, 3) @ torch.randn(3, 3)
-    noise = td3.covariance_noise(samples[:, None].expand(-1, 200_000, -1), 0.5, 0.3)
+    draws, args = (
+        (torch.randn(count, 200_000, 1), torch.randn(200_000, 3)),
+        td3.Args(covariance_scale=0.5, noise_floor=3e-3),
+    )
+    noise = 100 * td3.perturb(torch.zeros(3), samples[:, None] / 100, *draws, args)  # so small that none is clipped
     np.testing.assert_allclose(np.cov(noise.T), 0.5 * np.cov(samples.T) + 0.09 * np.eye(3), atol=0.02, rtol=0.02)
 
 
@@ -48,7 +60,7 @@ def test_the_explorations_covariance(count):
 def test_the_measured_uncertainty_is_the_diagonal_of_s(rate):
     args, agent, posterior = networks(dropout_rate=rate)
     obs = torch.randn(1, 3)
-    measures = td3.measure(agent, posterior, obs, *td3.explore(agent, posterior, obs, args))
+    _, measures = played(agent, posterior, obs, args)
     np.testing.assert_allclose(measures["unc"][0], np.cov(posterior(actor=obs)["actor"][:, 0].T).diagonal(), atol=1e-7)
     assert (measures["unc"] > 1e-12).all() == (rate > 0)
 
@@ -56,8 +68,10 @@ def test_the_measured_uncertainty_is_the_diagonal_of_s(rate):
 def test_sample_exploration_plays_a_posterior_sample():
     args, agent, posterior = networks(exploration="sample", dropout_rate=0.5)
     obs = torch.randn(1, 3).expand(200, -1)
-    actions, _ = td3.explore(agent, posterior, obs, args)
-    assert (actions == posterior(actor=obs)["actor"]).all(-1).any(0).all() and len(actions.unique(dim=0)) >= 10
+    actions, _ = played(agent, posterior, obs, args)
+    assert ((actions - posterior(actor=obs)["actor"]).abs() < 1e-6).all(-1).any(0).all() and len(
+        actions.unique(dim=0)
+    ) >= 10
 
 
 def test_the_target_worked_out():
@@ -86,7 +100,7 @@ def test_the_bonus_raises_the_target_by_its_weight(monkeypatch):
 
 
 def test_the_actor_and_the_targets_move_every_second_update(monkeypatch):
-    update, moves = td3.update, []
+    update, moves = td3.learn, []
 
     def watched(agent, target, *args):
         networks = [agent.critics, agent.actor, target.critics, target.actor]
@@ -95,22 +109,25 @@ def test_the_actor_and_the_targets_move_every_second_update(monkeypatch):
         moves.append([not parameters_to_vector(n.parameters()).equal(b) for n, b in zip(networks, before, strict=True)])
         return logs
 
-    monkeypatch.setattr(td3, "update", watched)
+    monkeypatch.setattr(td3, "learn", watched)
     train(NAME, "run")
     assert moves == [[True] * 4, [True, False, False, False]] * 10
 
 
 def test_masks_and_snapshots_keep_their_schedules(monkeypatch):
     masks, snapshots = spy(monkeypatch, td3.Posterior, "redraw_masks"), spy(monkeypatch, td3.Posterior, "take_snapshot")
-    state = saved(train(NAME, "run", mask_refresh=40, snapshot_every=48, snapshot_source="target"))["state"]
-    assert (len(masks), len(snapshots)) == (3, 3)  # when warm-up ends, then at 40 and 80, and at 48 and 96
+    flags = dict(mask_refresh=40, snapshot_every=48, snapshot_source="target", total_timesteps=98)
+    state = saved(train(NAME, "run", **flags))["state"]  # the last step makes no update
+    assert (len(masks), len(snapshots)) == (3, 2)  # at 0, 40 and 80; and at 48 and 96
     assert torch.equal(state["posterior"]["snapshot.actor.0.weight"], state["target"]["actor.0.weight"])
     key = "rnd.actor_predictor.0.weight"
     assert torch.equal(state["posterior"][f"snapshot.{key}"], state["agent"][key])
 
 
 def test_the_logs_have_their_columns():
-    log = table(train(NAME, "run", tracked_observations=2, steps_per_epoch=40) / "experiences_log.txt")
+    log = table(
+        train(NAME, "run", dropout_rate=0.3, tracked_observations=2, steps_per_epoch=40) / "experiences_log.txt"
+    )
     assert " ".join(log) == (
         "Epoch Step o_0 o_1 o_2 a_0 a_1 r o2_0 o2_1 o2_2 unc_0 unc_1 q1_pred q2_pred q1_post_0 q2_post_0 q1_post_1 "
         "q2_post_1 q1_post_2 q2_post_2 rnd_e_act rnd_e_cri d Time truncated env cov_0_1"
@@ -150,7 +167,7 @@ def test_covariance_exploration_is_centred_on_the_live_actor_and_not_on_the_snap
     args, agent, posterior = networks(covariance_scale=0.3, noise_floor=0.02)
     agent.actor[4].bias.data += 0.3
     obs = torch.randn(1, 3).expand(50_000, -1)
-    actions, samples = td3.explore(agent, posterior, obs, args)
+    (actions, _), samples = played(agent, posterior, obs, args), posterior(actor=obs[:1])["actor"]
     torch.testing.assert_close(actions.mean(0), agent.actor(obs[0]), atol=2e-3, rtol=0)
     np.testing.assert_allclose(
         np.cov(actions.T), 0.3 * np.cov(samples[:, 0].T) + 4e-4 * np.eye(2), atol=5e-5, rtol=0.03
@@ -158,7 +175,9 @@ def test_covariance_exploration_is_centred_on_the_live_actor_and_not_on_the_snap
 
 
 def test_the_logs_have_the_whole_covariance_and_values_in_the_rewards_units(monkeypatch):
-    explored, measure, values = spy(monkeypatch, td3, "explore"), td3.measure, []
+    explored, measure, values = spy(monkeypatch, td3, "perturb"), td3.measure, []
+
+    choices = spy(monkeypatch, td3, "choose")
 
     def watched(agent, posterior, obs, actions, samples):
         values.append(agent.critics[1](torch.cat([obs, actions], 1))[:, 0].detach())
@@ -174,8 +193,8 @@ def test_the_logs_have_the_whole_covariance_and_values_in_the_rewards_units(monk
             name = f"unc_{i}" if i == j else f"cov_{min(i, j)}_{max(i, j)}"
             assert columns[prefix + name][row] == pytest.approx(expected, rel=1e-3, abs=1e-9) and expected != 0
 
-    assert_is_the_covariance(log, -1, "", explored[-1][1][1][:, 1])
-    agent, posterior = explored[-1][0][:2]
+    assert_is_the_covariance(log, -1, "", explored[-1][0][1][:, 1])
+    agent, posterior = choices[-1][0][:2]
     assert_is_the_covariance(tracked, -1, "Obs4_", posterior(actor=agent.observe(state["tracked"]))["actor"][:, 4])
 
 
@@ -183,8 +202,8 @@ def test_the_logs_have_the_whole_covariance_and_values_in_the_rewards_units(monk
 def test_the_exploration_lasts_and_keeps_its_covariance(exploration):
     flags = dict(covariance_scale=0.3, noise_floor=0.02, dropout_rate=0.1, exploration_noise=0.05)
     args, agent, posterior = networks(exploration=exploration, noise_correlation=0.7, num_envs=40_000, **flags)
-    explorer, obs = td3.Explorer(2, args), torch.randn(1, 3).expand(40_000, -1)
-    _, earlier, later = (explorer(agent, posterior, obs, warm_up=False).actions for _ in range(3))
+    noises, obs = td3.make_noises(2, args), torch.randn(1, 3).expand(40_000, -1)
+    _, earlier, later = (played(agent, posterior, obs, args, noises)[0] for _ in range(3))
     expected = 0.3 * np.cov(posterior(actor=obs[:1])["actor"][:, 0].T) + 4e-4 * np.eye(2)
     expected = 0.0025 * np.eye(2) if exploration == "gaussian" else expected
     both = np.cov(torch.cat([earlier, later], 1).T)
@@ -196,7 +215,13 @@ def test_the_bonus_fades_as_the_states_grow_familiar(monkeypatch):
     for units in ("running", "batch"):
         with monkeypatch.context() as patch:
             bonuses = spy(patch, td3, "rnd_bonus")
-            flags = dict(total_timesteps=600, learning_rate=1e-2, rnd_bonus=0.1, eval_every=0, checkpoint_every=0)
+            flags = dict(
+                total_timesteps=600 if units == "running" else 80,
+                learning_rate=1e-2,
+                rnd_bonus=0.1,
+                eval_every=0,
+                checkpoint_every=0,
+            )
             train(NAME, units, env_id="toy_envs:Aim-v0", rnd_units=units, updates_per_step=0.5, **flags)
         means[units] = [torch.cat([bonus for _, bonus in part]).mean() for part in (bonuses[:5], bonuses[-20:])]
     assert means["batch"] == pytest.approx([1, 1], abs=1e-3)

@@ -1,11 +1,14 @@
 """One whole update of each gradient script, against the same update written from its paper in plain PyTorch.
 
 Every rate and weight differs from the others and from ½, the networks have left their starting values, and the
-optimizer is SGD where the script allows, so that a gradient's size counts as well as its sign.
+optimizer is SGD where the script allows, so that a gradient's size counts as well as its sign. The test chooses the
+minibatches and the noise, so the order in which a script draws them does not matter.
 """
 
 import copy
+import types
 
+import numpy as np
 import pytest
 import torch
 from helpers import spy
@@ -20,6 +23,30 @@ import trpo
 from common.harness import Sizes
 
 SIZES, ROWS = Sizes((3,), 2, low=(-1, 10), high=(1, 20)), 24
+
+
+MINIBATCHES = torch.tensor([np.random.default_rng(epoch).permutation(ROWS).tolist() for epoch in (1, 2)]).view(4, -1)
+
+
+@pytest.fixture
+def noise(monkeypatch):
+    drawn = torch.randn(ROWS, 2)
+    monkeypatch.setattr(
+        torch, "randn_like", lambda like: drawn if like.shape == drawn.shape else torch.randn(like.shape)
+    )
+    return drawn
+
+
+@pytest.mark.parametrize("script", [ppo_kl, trpo, kwng])
+def test_each_epoch_takes_every_row_once_in_an_order_of_its_own(script):
+    args, columns = script.Args(num_minibatches=3, update_epochs=2), torch.zeros(ROWS, 2)
+    if script is kwng:
+        batch = kwng.Batch(*[columns] * 4, *[columns[:, 0]] * 2, *[columns[:, None]] * 3)
+        minibatches = [draws.rows for draws in kwng.draw_minibatches(batch, args)]
+    else:
+        minibatches = list(script.minibatches(script.Batch(*[columns] * 5), args))
+    first, second = torch.stack(minibatches).view(2, ROWS).tolist()
+    assert len(minibatches) == 6 and first != second and sorted(first) == sorted(second) == list(range(ROWS))
 
 
 def shaken(module, by=0.3):
@@ -83,11 +110,11 @@ def test_ppo_kl(bound, monkeypatch):
         flat(agent),
         torch.tensor(0.4),
     )
-    orders = spy(monkeypatch, torch, "randperm")
-    logs = ppo_kl.update(agent, torch.optim.SGD(agent.parameters(), 0.05), beta, batch, args)
+    monkeypatch.setattr(ppo_kl, "minibatches", lambda *_: MINIBATCHES)
+    logs = ppo_kl.learn(agent, torch.optim.SGD(agent.parameters(), 0.05), beta, batch, args)
 
     approximate_kls = []
-    for rows in torch.cat([order for _, order in orders]).view(4, -1):
+    for rows in MINIBATCHES:
         policy, values = expected(batch.obs[rows])
         new, old, actions = gaussian(policy), gaussian(batch.old_policy[rows]), batch.actions[rows]
         loss = papers_ppo_loss(new, old, values, batch.old_values[rows], actions, batch.advantages[rows], args)
@@ -109,9 +136,9 @@ def test_trpo(monkeypatch):
     args = trpo.Args(hidden_size=3, num_minibatches=2, update_epochs=2, **flags)
     agent = shaken(trpo.Agent(SIZES, args))
     batch, expected, start = on_policy_batch(trpo, agent, 0), copy.deepcopy(agent), flat(agent)
-    orders = spy(monkeypatch, torch, "randperm")
+    monkeypatch.setattr(trpo, "minibatches", lambda *_: MINIBATCHES)
     logs = trpo.update_actor(agent, batch, args)
-    trpo.update_critic(agent, torch.optim.SGD(agent.critic.parameters(), 0.05), batch, args)
+    trpo.fit_critic(agent, torch.optim.SGD(agent.critic.parameters(), 0.05), batch, args)
 
     old, theta = gaussian(batch.old_policy), flat(expected.actor)
     advantages = (batch.advantages - batch.advantages.mean()) / batch.advantages.std()
@@ -130,7 +157,7 @@ def test_trpo(monkeypatch):
     trials = [0.7**n * (0.6 / (x @ fisher @ x)).sqrt() * x for n in range(10)]
     refused = next(n for n, step in enumerate(trials) if kl(theta + step) <= 0.3 and surrogate(theta + step) > 0)
     move(expected.actor, trials[refused])
-    for rows in torch.cat([order for _, order in orders]).view(4, -1):
+    for rows in MINIBATCHES:
         errors = expected.critic(batch.obs[rows])[:, 0] - (batch.advantages + batch.old_values)[rows]
         g = gradient_of(errors.square().mean() / 2, expected.critic.parameters())
         move(expected.critic, -0.05 * (g + 0.06 * flat(expected.critic)))
@@ -167,8 +194,9 @@ def test_ppo_kwng(natural, monkeypatch):
     theta, damping = flat(agent), torch.tensor(0.4)
     optimizers = kwng.make_optimizers(theta, agent, args)
     kwng.set_learning_rates(optimizers, 0.2 * 0.6, args)
-    samples, orders = spy(monkeypatch, kwng, "draw_states"), spy(monkeypatch, torch, "randperm")
-    logs = kwng.update(agent, theta, batch=batch, damping=damping, clip=torch.tensor(0.15), args=args, **optimizers)
+    samples = spy(monkeypatch, kwng, "draw_states")
+    monkeypatch.setattr(kwng, "draw_minibatches", lambda *_: [kwng.Draws(rows, None, None) for rows in MINIBATCHES])
+    logs = kwng.learn(agent, theta, optimizers, damping, batch, torch.tensor(0.15), args)
 
     actor, critic = [expected.log_std, *expected.actor.parameters()], list(expected.critic.parameters())
     if natural:
@@ -178,7 +206,7 @@ def test_ppo_kwng(natural, monkeypatch):
         assert z.shape == (10, 6)
         actor_metric, critic_metric = dense_metric(z, actor, [3, 4, 3, 4, 3]), dense_metric(z, critic, [5, 5, 5])
     average = None
-    for rows in torch.cat([order for _, order in orders[-2:]]).view(4, -1):
+    for rows in MINIBATCHES:
         mu, sigma, v = expected(obs[rows])
         new, old = (gaussian(torch.cat([m, s.log()], 1)) for m, s in [(mu, sigma), (mean[rows], std[rows])])
         penalty = 1.3 * ((mu - mean[rows]).square() + (sigma - std[rows]).square()).sum(1).mean()
@@ -198,11 +226,12 @@ def test_ppo_kwng(natural, monkeypatch):
     assert logs["wasserstein/gradient_share"] == pytest.approx(share.item(), rel=1e-3)
 
 
-OFF_POLICY = dict(hidden_size=5, gamma=0.8, tau=0.15, reward_scale=1.7)
+OFF_POLICY = dict(hidden_size=5, gamma=0.8, tau=0.15, reward_scale=1.7, saturation_penalty=0.6)
 
 
 def off_policy_problem(script, args):
     agent = shaken(script.Agent(SIZES, args))
+    [*agent.actor.parameters()][-1].data[0] += 2.5  # so that some of its outputs are saturated
     target = shaken(copy.deepcopy(agent)).requires_grad_(False)
     unit = 2 * torch.rand(ROWS, 2) - 1
     columns = dict(obs=torch.randn(ROWS, 3), next_obs=torch.randn(ROWS, 3), rewards=torch.randn(ROWS, 1))
@@ -217,11 +246,12 @@ def off_policy_problem(script, args):
 
 
 def in_other_units(agent, batch):
-    """The raw batch of which `batch` is the normalised form, by statistics that are given to the agent."""
+    """A buffer with the raw batch of which `batch` is the normalised form, by statistics that the agent gets."""
     mean, std = torch.tensor([3.0, -70, 0.1]), torch.tensor([2.0, 30, 0.01])
     agent.obs_units.update(torch.stack([mean - std, mean + std]))
     agent.reward_units.update(torch.tensor([[1.0], [7]]))  # a root mean square of 5
-    return batch._replace(obs=mean + std * batch.obs, next_obs=mean + std * batch.next_obs, rewards=5 * batch.rewards)
+    raw = batch._replace(obs=mean + std * batch.obs, next_obs=mean + std * batch.next_obs, rewards=5 * batch.rewards)
+    return types.SimpleNamespace(sample=lambda _: raw)
 
 
 def thinned(network, dropout, inputs):
@@ -236,22 +266,26 @@ def thinned(network, dropout, inputs):
     return torch.stack(outputs)
 
 
+def past_the_knee(z):
+    assert 0 < (z.abs() > 2.5).float().mean() < 1
+    return 0.6 * (z - z.clamp(-2.5, 2.5)).square().mean()
+
+
 def sgd(loss, module, rate):
     move(module, -rate * gradient_of(loss, module.parameters()))
 
 
 @pytest.mark.parametrize(
-    ("number", "bonus", "units", "dropout"),
-    [(6, 0.0, "running", True), (6, 0.4, "running", False), (6, 0.4, "batch", False), (4, 0.0, "running", False)],
+    ("turn", "bonus", "units", "dropout"),
+    [(1, 0.0, "running", True), (1, 0.4, "running", False), (1, 0.4, "batch", False), (0, 0.0, "running", False)],
 )
-def test_td3(number, bonus, units, dropout, monkeypatch):
+def test_td3(turn, bonus, units, dropout, noise):
     flags = dict(rnd_bonus=bonus, rnd_units=units, train_dropout=dropout, dropout_rate=0.2, posterior_samples=3)
-    args = td3.Args(policy_frequency=3, policy_noise=0.6, noise_clip=0.7, rnd_hidden_size=4, **OFF_POLICY | flags)
+    args = td3.Args(policy_noise=0.6, noise_clip=0.7, rnd_hidden_size=4, **OFF_POLICY | flags)
     agent, target, optimizers, batch, unit = off_policy_problem(td3, args)
     live, slow, start = copy.deepcopy(agent), copy.deepcopy(target), flat(agent)
-    noises = spy(monkeypatch, torch, "randn_like")
     agent.rnd.error_units.update(torch.tensor([[0.1, 2], [0.7, 14]]))  # root mean squares of 0.5 and 10
-    td3.update(agent, target, optimizers, in_other_units(agent, batch), number, args)
+    td3.learn(agent, target, optimizers, in_other_units(agent, batch), bool(turn), args)
     assert all((each.masks == 0).any() == dropout for each in [agent.actor_dropout, *agent.critic_dropouts])
 
     pairs, rnd = torch.cat([batch.obs, unit], 1), live.rnd
@@ -262,16 +296,16 @@ def test_td3(number, bonus, units, dropout, monkeypatch):
     lengths = [miss.detach().square().sum(1, keepdim=True).sqrt() for miss in misses]
     spreads = [0.5, 10] if units == "running" else [length.mean() for length in lengths]
     y = 1.7 * batch.rewards + bonus * (lengths[0] / spreads[0] + lengths[1] / spreads[1]) / 2
-    next_actions = (slow.actor(batch.next_obs) + (0.6 * noises[0][1]).clip(-0.7, 0.7)).clip(-1, 1)
+    next_actions = (slow.actor(batch.next_obs) + (0.6 * noise).clip(-0.7, 0.7)).clip(-1, 1)
     next_values = torch.cat([critic(torch.cat([batch.next_obs, next_actions], 1)) for critic in slow.critics], 1)
     y = torch.where(batch.terminated == 1, y, y + 0.8 * next_values.amin(1, keepdim=True))
     for critic, masks in zip(live.critics, agent.critic_dropouts, strict=True):
         sgd((thinned(critic, masks, pairs) - y).square().mean(), critic, 0.02)
     for miss, predictor in zip(misses, [rnd.actor_predictor, rnd.critic_predictor], strict=True):
         sgd(miss.square().mean(), predictor, 0.02)
-    if number == 6:
-        actions = thinned(live.actor, agent.actor_dropout, batch.obs)
-        sgd(-live.critics[0](torch.cat([batch.obs, actions], 1)).mean(), live.actor, 0.05)
+    if turn:
+        z = thinned(live.actor[:-1], agent.actor_dropout, batch.obs)
+        sgd(past_the_knee(z) - live.critics[0](torch.cat([batch.obs, z.tanh()], 1)).mean(), live.actor, 0.05)
         for old, new in [(slow.actor, live.actor), (slow.critics, live.critics)]:
             vector_to_parameters(0.85 * flat(old) + 0.15 * flat(new), old.parameters())
     assert_same_weights(agent, live, start)
@@ -279,12 +313,11 @@ def test_td3(number, bonus, units, dropout, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", [{}, dict(critic_input="distribution"), dict(exploration="gaussian")], ids=str)
-def test_ddpg(flags, monkeypatch):
+def test_ddpg(flags, noise):
     args = ddpg.Args(entropy_coef=0.3, **OFF_POLICY | flags)
     agent, target, optimizers, batch, unit = off_policy_problem(ddpg, args)
     live, slow, start = copy.deepcopy(agent), copy.deepcopy(target), flat(agent)
-    noises = spy(monkeypatch, torch, "randn_like")
-    ddpg.update(agent, target, optimizers, in_other_units(agent, batch), args)
+    ddpg.learn(agent, target, optimizers, in_other_units(agent, batch), args)
 
     def value_and_entropy(networks, obs, noise):
         """For two dimensions β is the ordinary correlation, and Σ can be written out."""
@@ -299,10 +332,10 @@ def test_ddpg(flags, monkeypatch):
         choice = [mu.tanh(), alpha, beta] if args.critic_input == "distribution" else [action]
         return networks.critic(torch.cat([obs, *choice], 1)), entropy
 
-    y = 1.7 * batch.rewards + 0.8 * (batch.terminated == 0) * value_and_entropy(slow, batch.next_obs, noises[0][1])[0]
+    y = 1.7 * batch.rewards + 0.8 * (batch.terminated == 0) * value_and_entropy(slow, batch.next_obs, noise)[0]
     stored = [batch.mu.tanh(), batch.alpha, batch.beta] if args.critic_input == "distribution" else [unit]
     sgd(nn.functional.mse_loss(live.critic(torch.cat([batch.obs, *stored], 1)), y), live.critic, 0.02)
-    values, entropy = value_and_entropy(live, batch.obs, noises[1][1])
-    sgd(-values.mean() - 0.3 * entropy.mean(), live.actor, 0.05)
+    values, entropy = value_and_entropy(live, batch.obs, noise)
+    sgd(past_the_knee(live.actor.network(batch.obs)[:, :2]) - values.mean() - 0.3 * entropy.mean(), live.actor, 0.05)
     assert_same_weights(agent, live, start)
     torch.testing.assert_close(flat(target), 0.85 * flat(slow) + 0.15 * flat(live))

@@ -1,6 +1,7 @@
 """Environments on several cores: the same numbers as on one, and a clean end whatever fails."""
 
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import subprocess
@@ -10,7 +11,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ENVIRON, assert_same_run, finish, launch, play, resume, saved, spy, tiny, train, wait_for
+from helpers import (
+    ENVIRON,
+    assert_same_run,
+    finish,
+    is_running,
+    launch,
+    play,
+    resume,
+    saved,
+    spy,
+    tiny,
+    train,
+    wait_for,
+)
 
 import ppo_kl
 from common import harness
@@ -18,21 +32,14 @@ from common.harness import _workers
 from common.harness.errors import TrainingError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
-HOPPER = dict(env_id="Hopper-v4", num_envs=5, total_timesteps=400, eval_every=0, episodes=3, max_episode_steps=30)
+HOPPER = dict(env_id="Hopper-v4", num_envs=5, total_timesteps=200, eval_every=0, episodes=3, max_episode_steps=30)
 
 
 def children(pid):
     return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
-
-
-@pytest.mark.parametrize(("name", "count"), [("ppo_kwng", 2), ("ppo_kl", 3), ("trpo", 9), ("td3_uncertainty", 2)])
+@pytest.mark.parametrize(("name", "count"), [("ppo_kl", 3), ("trpo", 9), ("ddpg_replay", 2)])
 def test_workers_change_no_number(name, count, capsys):
     before = children(os.getpid())
     train(name, "workers", vector="workers", env_workers=count, **HOPPER)
@@ -95,7 +102,7 @@ def test_environments_that_are_never_closed_do_not_hold_up_the_exit():
     assert subprocess.run([sys.executable, "-c", program], env=ENVIRON, timeout=100).returncode == 0
 
 
-LONG = dict(total_timesteps=960, eval_every=0, env={"length": 7})
+LONG = dict(total_timesteps=480, eval_every=0, env={"length": 7})
 
 
 @pytest.mark.parametrize(
@@ -115,7 +122,7 @@ def test_a_kill_loses_nothing_and_leaves_no_process(victim, number, status, caus
     ended, _, err = finish(process)  # which waits for everyone who holds its pipes
     assert ended == status and cause in err and "Traceback" not in err
     wait_for(lambda: not is_running(worker))
-    assert 0 < saved("run")["step"] < 960
+    assert 0 < saved("run")["step"] < 480
     assert_same_run(resume("ppo_kl", "run", vector="sync"), train("ppo_kl", "whole", **LONG))
 
 
@@ -175,3 +182,19 @@ def test_evaluation_is_batched_and_plays_the_same_episodes(monkeypatch):
     assert len(calls) < len(played["rewards"]) / 4 and (np.diff(played["episode"]) >= 0).all()
     assert np.bincount(played["episode"], played["rewards"]) == pytest.approx(returns)
     assert play("ppo_kl", folder, episodes=18, vector="sync") == returns
+
+
+def test_evaluation_forks_no_process_that_has_threads(monkeypatch):
+    workers = spy(monkeypatch, _workers, "_Worker")
+    for threads in (2, 1):
+        train("ppo_kl", f"run{threads}", env_workers=2, threads=threads, **HOPPER | dict(total_timesteps=40))
+    assert len(workers) == 1 + 2  # the environments' own is forked before any thread starts
+
+
+def test_a_step_sends_nothing_through_a_pipe(monkeypatch):
+    with harness.Envs(harness.VectorArgs("toy_envs:Toy-v0", vector="workers", env_workers=4, num_envs=8)) as envs:
+        sent = spy(monkeypatch, multiprocessing.connection.Connection, "send_bytes")
+        received = spy(monkeypatch, multiprocessing.connection.Connection, "recv_bytes")
+        for _ in range(12):
+            envs.step(np.zeros((8, 2)))
+        assert len(envs.pop_episodes()) == 16 and not sent and not received

@@ -58,7 +58,8 @@ class ExperienceLog:
 
     @staticmethod
     def tracked_columns(measures: Mapping[str, Any]) -> dict[str, Any]:
-        arrays, row = to_host(measures), {}
+        arrays = to_host(measures)
+        row: dict[str, Any] = {}
         for j, (truth, guess) in enumerate(zip(arrays["rnd_t"], arrays["rnd_p"], strict=True)):
             row[f"Obs{j}_unc"] = arrays["unc"][j : j + 1]
             for i in range(len(truth)):

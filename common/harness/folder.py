@@ -12,12 +12,14 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
 from common.harness._files import atomic, set_aside
+from common.harness._history import history
 from common.harness.checkpoint import portable
 from common.harness.errors import UsageError, say
 from common.harness.flags import RunArgs
@@ -106,18 +108,24 @@ def lock_folder(folder: Path) -> BaseFileLock:
     return lock
 
 
+@cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("readable-rl", "torch", "numpy", "gymnasium", "mujoco"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
 def write_record(folder: Path, args: RunArgs, algorithm: str, device: torch.device, step: int) -> None:
     """args.json, and a copy of the script. A script edited before a resume is kept beside the first."""
     script, commit = script_of(args), None
     with suppress(OSError, subprocess.SubprocessError):
         git = ["git", "-C", str(script.parent if script else "."), "rev-parse", "HEAD"]
         commit = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL).strip()
-    versions = {"python": platform.python_version()}
-    for package in ("readable-rl", "torch", "numpy", "gymnasium", "mujoco"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
     record = {"algorithm": algorithm, "script": script and script.name, "args": portable(dataclasses.asdict(args))}
-    record |= {"versions": versions, "device": str(device), "commit": commit}
+    record |= {"versions": _versions(), "device": str(device), "commit": commit}
+    record["history"] = history(folder, dataclasses.asdict(args), step)
     with atomic(folder / "args.json") as file:
         file.write(json.dumps(record, indent=1).encode())
     if script:

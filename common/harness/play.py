@@ -102,10 +102,10 @@ def _episodes(
                     columns = obs, model.native_action(actions), rewards, next_obs, *ends, wave
                     for row in np.flatnonzero(playing):
                         recorded[row].append(tuple(column[row] for column in columns))
-            for row, transitions in enumerate(recorded):
+            for number, transitions in enumerate(recorded):
                 if steps is not None:
                     steps += transitions
-                yield totals[row].item(), lengths[row].item(), team.logged_info(row)
+                yield totals[number].item(), lengths[number].item(), team.logged_info(number)
 
 
 def _play_wave(
