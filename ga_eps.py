@@ -443,13 +443,14 @@ def choose_champion(fitness: np.ndarray, plays: np.ndarray, average: float) -> i
 
 
 def select(parents: np.ndarray, children: np.ndarray, champion: int) -> list[int]:
-    """From their fitness, the survivors' places in parents + children: the champion, then the fittest."""
+    """From their fitness, the survivors' places in parents + children, as many as there were parents.
+
+    The champion comes first, and then the fittest. Ties go to children."""
     fitness = np.concatenate([parents, children])
 
     def rank(place: int) -> tuple[float, bool]:
-        """Ties go to children. So where all returns are equal, the population drifts instead of standing still."""
         is_parent = place < len(parents)
-        return -fitness[place], is_parent
+        return -fitness[place], is_parent  # so where all returns are equal, the population still drifts
 
     others = [place for place in range(len(fitness)) if place != champion]
     return [champion, *sorted(others, key=rank)][: len(parents)]

@@ -317,7 +317,7 @@ def fisher_product(kl: Tensor, theta: Tensor, damping: float) -> Callable[[Tenso
 
 
 def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
-    """x with product(x) ≈ target, and the residual's norm."""
+    """x with product(x) ≈ target, from 0, and the residual's norm. It stops moving at a curvature or residual of 0."""
     solution = torch.zeros_like(target)
     residual = target  # target − product(solution)
     search = target  # the direction of the next move, which undoes none of the earlier ones

@@ -93,7 +93,8 @@ def main(rows: tuple[str, ...] = USUAL, seconds: float = 1.0, flags: str = "", o
             try:
                 member = started.result()
                 stack.callback(member.close)
-                tell(f"{label}, steps/s", round(median(member.turn(seconds, 0) for _ in range(3))))
+                own_threads = 0 if member.name in ROWS else 1  # a peer would spread its small work over every core
+                tell(f"{label}, steps/s", round(median(member.turn(seconds, own_threads) for _ in range(3))))
             except SystemExit as failure:  # one that fails does not stop the others
                 tell(label, str(failure))
         tell("The README's command", run_readme(scratch, flags))

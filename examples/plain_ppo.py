@@ -148,7 +148,7 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """−min(ρA, clip(ρ)·A) + c_v·½(V − R)² − c_e·entropy, averaged over the batch; and a dictionary to log.
 
-    ρ = π(a|s) / π_old(a|s), clipped to 1 ± --clip-coef, and A is standardised over the batch.
+    ρ = π(a|s) / π_old(a|s), clipped to 1 ± --clip-coef. A is standardised by the batch's `mean()` and `std()`.
     """
     advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
     ratio = (agent.log_prob(batch.obs, batch.actions) - batch.old_log_probs).exp()

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -55,16 +56,17 @@ class Helped(Short):
 
     def __init__(self, forked=False):
         if forked:
-            self.helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[100])
+            self.helper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
             self.helper.start()
         else:
-            self.helper = subprocess.Popen(["sleep", "100"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            self.helper = subprocess.Popen(["sleep", "20"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         with Path("helpers.txt").open("a") as file:
             print(self.helper.pid, file=file)
 
     def close(self):
         self.helper.terminate()
-        self.helper.wait() if isinstance(self.helper, subprocess.Popen) else self.helper.join()
+        status = self.helper.wait() if hasattr(self.helper, "wait") else self.helper.join() or self.helper.exitcode
+        assert status == -signal.SIGTERM
 
 
 class Notebook(Short):

@@ -229,7 +229,9 @@ def test_the_gpu_benchmark_runs_its_cpu_rows(monkeypatch):
     on_a_gpu = [label for label in gpu.entrants(gpu.USUAL, "cuda") if ".py" in label]
     assert len(on_a_gpu) == 5 * 5 + 3
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    flags = "--no-compile --no-cuda --episodes 1 --max-episode-steps 5 --total-timesteps 2048"
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "")  # so that it is put back
+    flags = "--no-compile --no-cuda --threads 1 --episodes 1 --max-episode-steps 5 --total-timesteps 2048"
     gpu.main(("ddpg_replay.py",), 0.02, flags, Path("results.json"))
     results = json.loads(Path("results.json").read_text())
     assert results["ddpg_replay.py, on the CPU, steps/s"] > 0 and not any("stopped" in str(r) for r in results.values())

@@ -128,7 +128,7 @@ def test_workers_inside_a_pool_are_refused_by_name(vector, monkeypatch):
 @on_linux
 def test_too_few_file_handles_are_named():
     limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), multiprocessing.active_children()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 12, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 12, limits[1]))
     try:
         with pytest.raises(UsageError, match="too few file handles"):
             harness.Envs(harness.VectorArgs("CartPole-v1", vector="workers", env_workers=200, num_envs=200))

@@ -78,6 +78,8 @@ def _movable(policy: _Policy, example: tuple[Tensor]) -> torch.export.ExportedPr
         node.meta.pop("from_node", None)
         if node.target is torch.ops.aten._assert_tensor_metadata.default:
             program.graph.erase_node(node)
+        if node.target is torch.ops.aten.to.device:
+            node.target, node.args = torch.ops.aten.to.dtype, (node.args[0], *node.args[2:])
     program.graph_module.recompile()
     return program
 

@@ -3,6 +3,7 @@
 This needs no GPU. A trial is one eager call, in which `_Operations` notes what torch does and `_Python` what else does.
 """
 
+import gc
 import inspect
 import itertools
 import pickle
@@ -33,8 +34,8 @@ class Trial:
         self.python, self._operations = _Python(arguments), _Operations(device)
         self._module = torch.cuda if device.type == "cuda" else torch
         self._torch_state = self._module.get_rng_state()
-        generators, watching = _global_generators(), _profiling(self.python.notice)
-        with torch.compiler.set_stance("force_eager"), _waits(device) as waits, self._operations, watching:
+        generators, eager = _global_generators(), torch.compiler.set_stance("force_eager")
+        with eager, _uncollected(), _waits(device) as waits, self._operations, _profiling(self.python.notice):
             self.results = function()
         self.python.watch_memory(self._operations.lasting)
         change = self.python.change()
@@ -222,6 +223,18 @@ def _profiling(notice: Any) -> Iterator[None]:
         yield
     finally:
         sys.setprofile(before)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """The garbage collector calls other people's code, which would be taken for the function's."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 # Ctrl-C, `kill`, a dropped login and a scheduler's warning. Windows has only the first two.
 _STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
 _displaced: dict[int, Any] = {}  # the handlers that ours stand in for
+_forking = threading.local()
 
 
 @contextmanager
@@ -31,8 +32,18 @@ def _give_back() -> None:
         signal.signal(*_displaced.popitem())
 
 
-if hasattr(os, "register_at_fork"):  # a helper that an environment forks must end when that tells it to
+def _hold() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)
+
+
+def _release() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+# A helper that an environment forks must end when that tells it to, even before it has shed our handlers.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_give_back)
+    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)
 
 
 class Signals:
