@@ -279,7 +279,7 @@ class Agent(nn.Module):
             self.obs_stats.update(obs)
         return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
-    @harness.replayed
+    @harness.replayed  # only for speed: a CUDA graph, with --cuda-graphs
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(self.encoder(obs)))
 
@@ -389,7 +389,7 @@ def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args)
     }
 
 
-@harness.compilable
+@harness.compilable  # only for speed: torch.compile, with --compile
 def ppo_backward(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> dict[str, Tensor]:
     """Leave the loss's clipped gradient in each weight's `.grad`."""
     loss, logs = ppo_loss(agent, batch, rows, beta, args)

@@ -207,7 +207,7 @@ class Agent(nn.Module):
             self.obs_stats.update(obs)
         return torch.as_tensor(self.normalize(obs), device=self.log_std.device)
 
-    @harness.replayed
+    @harness.replayed  # only for speed: a CUDA graph, with --cuda-graphs
     def sample(self, obs: Tensor) -> Tensor:
         mean = self.actor(obs)
         return mean + self.log_std.exp() * torch.randn_like(mean)
@@ -599,7 +599,7 @@ class Descent(NamedTuple):
     logs: dict[str, Tensor]
 
 
-@harness.compilable
+@harness.compilable  # only for speed: torch.compile, with --compile
 def descent_direction(
     theta: Tensor,
     agent: Agent,

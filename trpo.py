@@ -222,7 +222,7 @@ class Agent(nn.Module):
             self.obs_stats.update(obs)
         return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
-    @harness.replayed
+    @harness.replayed  # only for speed: a CUDA graph, with --cuda-graphs
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(obs))
 
@@ -403,7 +403,7 @@ def critic_loss(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> T
     return loss
 
 
-@harness.compilable
+@harness.compilable  # only for speed: torch.compile, with --compile
 def critic_backward(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
     """Leave the loss's gradient in each weight's `.grad`."""
     loss = critic_loss(critic, obs, returns, l2)

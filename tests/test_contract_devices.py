@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -11,6 +13,7 @@ import torch
 import torch._lazy
 import torch._lazy.ts_backend
 from helpers import (
+    ENVIRON,
     OFF_POLICY,
     ON_POLICY,
     SCRIPTS,
@@ -128,6 +131,21 @@ def test_a_compiled_run_is_the_eager_run(name, capfd):
 @pytest.mark.slow
 def test_the_authors_estimator_compiles(capfd):
     compiled_and_eager_runs("ppo_kwng", capfd, kwng_adapt_every=2, **load("ppo_kwng").Args.WHEN_UNSAVED)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs AVX")
+def test_code_that_was_compiled_for_one_cpu_is_not_reused_on_another(tmp_path):
+    program = (
+        "import torch; from common.harness import compiled; compiled(lambda x: x.sin() + 1, True)(torch.ones(40)); "
+        "print(torch._dynamo.utils.counters['inductor']['fxgraph_cache_hit'])"
+    )
+
+    def reused(capability):
+        environ = ENVIRON | {"ATEN_CPU_CAPABILITY": capability, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+        return int(subprocess.check_output([sys.executable, "-c", program], env=environ).split()[-1])
+
+    assert [reused("avx2"), reused("avx2"), reused("default")] == [0, 1, 0]
 
 
 @pytest.mark.parametrize("name", ["ppo_kl", "trpo"])

@@ -19,6 +19,8 @@ _Result = TypeVar("_Result")
 _seconds_compiling = 0.0
 # In a run with --compile, the compiled form of each function that it has called
 compiled_forms: ContextVar[dict[Any, Any] | None] = ContextVar("compiled_forms", default=None)
+# torch's cache does not tell CPUs apart, and its loops for AVX-512 give NaN or crash on a node that has only AVX2.
+torch.compiler.config.cache_key_tag += torch.backends.cpu.get_cpu_capability()
 
 
 def compilable(function: Callable[_Params, _Result]) -> Callable[_Params, _Result]:
