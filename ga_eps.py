@@ -443,8 +443,8 @@ def choose_champion(fitness: np.ndarray, plays: np.ndarray, average: float) -> i
 
 
 def select(parents: np.ndarray, children: np.ndarray, champion: int) -> list[int]:
-    """From their fitness, the places in parents + children of as many survivors as there were parents:
-    the champion first, and then the fittest. Ties go to children."""
+    """From their fitness, the places of as many survivors as there were parents: the champion first, and then the
+    fittest. Children are numbered after the parents, and win ties."""
     fitness = np.concatenate([parents, children])
 
     def rank(place: int) -> tuple[float, bool]:

@@ -518,9 +518,10 @@ def make_metric(jacobian: Tensor, derivatives: Tensor, args: Args) -> Metric:
 def damped_solve(
     whitened: Tensor, gram: Tensor, gradient: Tensor, damping: Tensor, delta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), by Woodbury's identity; and whether that worked.
+    """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), by Woodbury's identity; and False if it was singular.
 
-    B is `whitened`, (basis, weights), `gram` is BΔ⁻¹Bᵀ, and `delta` is Δ's diagonal. Only basis × basis is solved.
+    B is `whitened`, (basis, weights), `gram` is BΔ⁻¹Bᵀ, ε is `damping`, and `delta` is Δ's diagonal.
+    Only basis × basis is solved, by `solve_ex`, which reports a singular system where `solve` would raise.
     """
     identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
     projected = whitened @ (gradient / delta)[:, None]  # (basis, 1): as matrices, both thin products compile well

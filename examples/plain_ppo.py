@@ -149,6 +149,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     """−min(ρA, clip(ρ)·A) + c_v·½(V − R)² − c_e·entropy, averaged over the batch; and a dictionary to log.
 
     ρ = π(a|s) / π_old(a|s), clipped to 1 ± --clip-coef. A is standardised by the batch's `mean()` and `std()`.
+    The entropy is Σ (log σ + ½·log 2πe). `losses/approx_kl`, the mean of ρ − 1 − log ρ, shows how far π has moved.
     """
     advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
     ratio = (agent.log_prob(batch.obs, batch.actions) - batch.old_log_probs).exp()

@@ -56,6 +56,7 @@ def test_a_run_of_plain_ppo_is_ppo_kls_without_the_penalty():
     assert (ours.log_std + 0.5).abs().max() > 0.01
     weights = torch.cat([flat(ours.actor), ours.log_std.detach(), flat(ours.critic)])
     torch.testing.assert_close(weights, flat(theirs), atol=1e-4, rtol=0)
+    assert "losses/approx_kl" in scalars("plain")
 
 
 @pytest.mark.parametrize("actors_turn", [False, True])

@@ -49,6 +49,10 @@ def test_woodbury_is_the_dense_solve(shape, solve):
     torch.testing.assert_close(direction, torch.linalg.solve(b.T @ b + 0.01 * delta, g), atol=1e-8, rtol=0)
 
 
+def test_woodbury_says_when_its_system_is_singular():
+    assert not solve(torch.zeros(2, 3), torch.ones(3), torch.tensor(0.0), "identity")[1]
+
+
 @pytest.mark.parametrize("rule", ["half", "mean", "sqrt"])
 def test_c_is_autograds_mixed_second_derivative(rule):
     z, coordinates = torch.randn(6, 4, **DOUBLE), torch.tensor([2, 0, 3])
@@ -114,9 +118,10 @@ def test_a_weight_outside_the_embedding_is_damped_like_the_average_one():
 @pytest.mark.parametrize(
     ("start", "reduction", "predicted", "expected"),
     [
-        (1, 0.1, 1, 1 / 0.85),
-        (1, 0.25, 1, 1),
-        (1, 0.5, 1, 0.85),
+        (1, 0.24, 2, 1 / 0.85),
+        (1, 0.26, 2, 1),
+        (1, 0.74, 2, 1),
+        (1, 0.76, 2, 0.85),
         (1, 1, -1, 1),
         (1, 1, 0, 1),
         (1e5, 0, 1, 1e5),
