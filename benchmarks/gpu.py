@@ -84,7 +84,7 @@ def main(rows: tuple[str, ...] = USUAL, seconds: float = 1.0, flags: str = "", o
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         with ThreadPoolExecutor(len(field)) as threads:
             members = {
-                label: threads.submit(speed.Member, group, name, where, scratch, f"{own} {flags}")
+                label: threads.submit(speed.Member, group, name, where, scratch, f"{own} {flags}", weighed=False)
                 for label, (group, name, where, own) in field.items()
             }
             if device == "cuda":

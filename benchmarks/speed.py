@@ -159,8 +159,9 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
 class Member:
     """A script or a peer, in a process that is warm and waiting for its turn."""
 
-    def __init__(self, group: str, name: str, device: str, cache: str, flags: str = "") -> None:
+    def __init__(self, group: str, name: str, device: str, cache: str, flags: str = "", weighed: bool = True) -> None:
         started = time.perf_counter()
+        self.weighed = weighed  # that needs psutil, from the `bench` extra
         self.process = subprocess.Popen(
             [sys.executable, "-W", "ignore", __file__, "member", group, name, device, flags],
             stdin=subprocess.PIPE,
@@ -178,6 +179,8 @@ class Member:
 
     def weigh(self) -> None:
         """The process's resident memory, and what each of its descendants has that is not shared."""
+        if not self.weighed:
+            return
         import psutil
 
         with suppress(psutil.Error):  # one has just ended

@@ -229,6 +229,7 @@ def test_the_gpu_benchmark_runs_its_cpu_rows(monkeypatch):
     on_a_gpu = [label for label in gpu.entrants(gpu.USUAL, "cuda") if ".py" in label]
     assert len(on_a_gpu) == 5 * 5 + 3
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setitem(sys.modules, "psutil", None)  # the benchmark needs no extra
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "")  # so that it is put back
     flags = "--no-compile --no-cuda --threads 1 --episodes 1 --max-episode-steps 5 --total-timesteps 2048"
