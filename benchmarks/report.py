@@ -30,6 +30,7 @@ Panels = dict[str, dict[str, list[np.ndarray]]]  # title -> label -> each seed's
 TERMS = ("total_timesteps", "env_kwargs", "max_episode_steps")  # flags that a fair comparison has in common
 POINTS = 40  # on a curve
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
+COLOURS += ["#882255", "#999933", "#888888"]  # and three that stand apart from them
 
 
 def binned(rows: np.ndarray, last_step: int) -> list[list[float]]:
@@ -239,14 +240,15 @@ def draw(panels: Panels, x_label: str, y_label: str, path: Path, levels: dict[st
         if levels and title in levels:
             axes.axhline(levels[title], color="grey", linestyle="--", linewidth=1)
         for label, curves in lines.items():
-            colour, curves = COLOURS[labels.index(label) % len(COLOURS)], [curve for curve in curves if len(curve)]
+            lap, place = divmod(labels.index(label), len(COLOURS))  # a colour that comes round again is dashed
+            colour, curves = COLOURS[place], [curve for curve in curves if len(curve)]
             if not curves:
                 continue
             for curve in curves:
                 axes.plot(*curve.T, color=colour, linewidth=0.6, alpha=0.55)
             x = np.linspace(max(c[0, 0] for c in curves), min(c[-1, 0] for c in curves), 2 * POINTS)
             ys = np.array([np.interp(x, *curve.T) for curve in curves])
-            (legend[label],) = axes.plot(x, ys.mean(0), color=colour, linewidth=2)
+            (legend[label],) = axes.plot(x, ys.mean(0), color=colour, linewidth=2, dashes=[3, lap] if lap else [])
             if len(curves) > 1:
                 low, high = ys.mean(0) - standard_error(ys), ys.mean(0) + standard_error(ys)
                 axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
