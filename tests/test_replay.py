@@ -41,6 +41,7 @@ MODES = [
     ("trpo", dict(env={"act": "discrete"}, critic_l2=0.01, norm_adv=False)),
     ("td3_uncertainty", dict(exploration="sample", rnd_bonus=0.1, train_dropout=False, snapshot_source="target")),
     ("td3_uncertainty", dict(exploration="gaussian", rnd_bonus=0.1, rnd_units="batch")),
+    ("td3_uncertainty", dict(anneal_after=30)),
     ("td3_uncertainty", dict(uncertainty=False, norm_obs=False, norm_reward=False)),
     ("ddpg_replay", dict(critic_input="distribution", env={"act": 3})),
     ("ddpg_replay", dict(exploration="gaussian", spare_heads=True)),

@@ -66,10 +66,10 @@ def test_plain_exploration_is_clipped_gaussian_noise(name, spread):
     args = script.Args(exploration="gaussian", exploration_noise=spread, hidden_size=4, num_envs=len(obs))
     agent = script.Agent(SIZES, args)
     if name == "ddpg_replay":
-        given = [script.LastingNoise((len(obs), 2), args)]
+        given = [script.LastingNoise((len(obs), 2), args), obs]
     else:
-        given = [script.Posterior(agent, args), script.make_noises(2, args)]
-    actions = script.choose(agent, *given, obs, False, args)["a"].numpy()
+        given = [script.Posterior(agent, args), script.make_noises(2, args), obs, torch.tensor(0.3)]
+    actions = script.choose(agent, *given, False, args)["a"].numpy()
     noise = actions - agent.act(obs.numpy())
     assert np.abs(actions).max() == 1 or spread < 1
     assert (noise.mean(), noise.std()) == pytest.approx((0, 0.07), abs=0.003) or spread > 1

@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from common.harness._replayable import Trial
 from common.harness.errors import say
@@ -150,6 +150,9 @@ class _Graph:
 
     def _warm_up(self, stack: ExitStack) -> Any:
         versions = {n: self._inputs[n]._version for n in self._copied}
+        for leaf in tree_leaves(self._inputs):  # an optimizer that this graph never steps may have a schedule too
+            if isinstance(leaf, torch.optim.Optimizer):
+                self._meet(stack, leaf)
         with register_optimizer_step_pre_hook(partial(self._meet, stack)):
             results = self._run()
         self._written = [n for n in self._copied if self._inputs[n]._version != versions[n]]
