@@ -16,7 +16,7 @@ REPEATS = [
     (["ppo_kwng", "trpo"], "mlp Agent.normalize"),
     (["ppo_kwng", "trpo", "ddpg_replay"], "unflatten"),
     (["ppo_kl", "trpo"], "minibatches"),
-    (OFF_POLICY, "mlp ReplayBuffer soft_update saturation remember updates_earned Agent.observe"),
+    (OFF_POLICY, "mlp ReplayBuffer soft_update remember updates_earned Agent.observe"),
     (OFF_POLICY, "normalize LastingNoise to_uniform Args.worth_compiling"),
 ]
 

@@ -305,7 +305,8 @@ def test_td3(turn, bonus, units, dropout, noise):
         sgd(miss.square().mean(), predictor, 0.02)
     if turn:
         z = thinned(live.actor[:-1], agent.actor_dropout, batch.obs)
-        sgd(past_the_knee(z) - live.critics[0](torch.cat([batch.obs, z.tanh()], 1)).mean(), live.actor, 0.05)
+        pull = 0.6 * torch.linalg.matrix_norm(z) ** 2 / ROWS
+        sgd(pull - live.critics[0](torch.cat([batch.obs, z.tanh()], 1)).mean(), live.actor, 0.05)
         for old, new in [(slow.actor, live.actor), (slow.critics, live.critics)]:
             vector_to_parameters(0.85 * flat(old) + 0.15 * flat(new), old.parameters())
     assert_same_weights(agent, live, start)
