@@ -97,7 +97,7 @@ class Args(harness.VectorArgs):
     """clip the value's change as well"""
     vf_coef: NonNegative = 0.5
     """c_v, the weight of the value loss"""
-    ent_coef: NonNegative = 0.004
+    ent_coef: NonNegative = 0.006
     """c_e, the weight of the entropy bonus"""
 
     # Optimizer
@@ -123,9 +123,9 @@ class Args(harness.VectorArgs):
     """environments stepped side by side"""
     num_steps: Annotated[Count, AtMost(10_000_000)] = 128
     """steps of each environment in a rollout"""
-    gamma: Fraction = 0.99
+    gamma: Fraction = 0.995
     """the discount factor"""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = 0.97
     """GAE's λ; 1 gives plain discounted returns"""
     norm_obs: bool = True
     """normalise observations by their running mean and spread"""
