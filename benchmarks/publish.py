@@ -34,7 +34,19 @@ SCRIPTS = {
                ("fitness/champion", "fitness/std", "population/spread")),
 }  # fmt: skip
 # An ablation: the variant that its others are compared with
-BASELINES = {"ablation_kwng": "plain", "ablation_crossover": "none", "ablation_exploration": "default"}
+BASELINES = {
+    "ablation_kwng_1m": "plain",
+    "ablation_kwng": "plain",
+    "ablation_crossover": "none",
+    "ablation_exploration": "default",
+}
+
+
+def read_sets() -> dict[str, list[report.Record]]:
+    """The committed runs, by file. The ablation at the full budget borrows the defaults' runs from the scores."""
+    sets = {path.stem: report.read([path]) for path in RESULTS.glob("*.jsonl")}
+    sets["ablation_kwng_1m"] += report.grouped(sets["scores"])["Hopper-v4"]["ppo_kwng.py"]
+    return sets
 
 
 def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
@@ -61,7 +73,7 @@ def race_table(results: dict[str, list[dict]]) -> str:
 
 def pages() -> dict[Path, str]:
     """Every page, with its tables as the data has them."""
-    sets = {path.stem: report.read([path]) for path in RESULTS.glob("*.jsonl")}
+    sets = read_sets()
     speeds = json.loads((RESULTS / "speed.json").read_text())
     tables = {name: report.table(records) for name, records in sets.items()}
     tables |= {name: report.table([r for r in sets["scores"] if r["script"] == f"{name}.py"]) for name in SCRIPTS}
@@ -93,9 +105,10 @@ def take_in(name: str, folder: Path) -> None:
 
 def draw() -> None:
     PICTURES.mkdir(exist_ok=True)
-    for path in RESULTS.glob("ablation_*.jsonl"):
-        report.plot_curves(report.read([path]), "steps", PICTURES / f"{path.stem}.png")
-    scores = report.read([RESULTS / "scores.jsonl"])
+    sets = read_sets()
+    for name in BASELINES:
+        report.plot_curves(sets[name], "steps", PICTURES / f"{name}.png")
+    scores = sets["scores"]
     for axis in ("steps", "seconds"):
         report.plot_curves(scores, axis, PICTURES / f"scores_{axis}.png")
     headline = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
