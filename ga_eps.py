@@ -14,8 +14,7 @@ Neuroevolution (arXiv 1712.06567).
 """
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -45,7 +44,7 @@ class Args(harness.RunArgs):
     crossover_eta: NonNegative = 20.0
     """η: the larger, the nearer a child's gene is to a parent's"""
     mutation_std: NonNegative = 0.8
-    """σ, the spread of the noise that is added to every gene of the first child, at the start"""
+    """σ, the standard deviation of the noise that is added to every gene of the first child, at the start"""
     mutation_range: Positive = 16.0
     """the first child's σ over the last child's; 1 gives all children the same"""
     mutation_decay: Fraction = 0.8
@@ -73,7 +72,7 @@ class Args(harness.RunArgs):
     box_epsilon: bool = False
     """apply ε to Box actions too"""
     action_noise: NonNegative = 0.01
-    """the spread of the noise on Box actions, in units of half their range"""
+    """the standard deviation of the noise on Box actions, in units of half their range"""
 
     # Policy
     policy: Literal["linear", "mlp"] = "linear"
@@ -296,10 +295,7 @@ class Outcome(NamedTuple):
     fitness: dict[str, float]  # by each rule of --fitness
     novelty: float  # the policy's entropy, summed over the episode; it is only logged
     obs_moments: tuple[Any, Any] | None  # the mean and variance of what it saw
-
-
-class OutcomeWithInfo(Outcome):
-    info: dict[str, float]  # what is logged of the episode's last `info`
+    info: Mapping[str, float] = {}  # what is logged of the episode's last `info`
 
 
 def score(rewards: np.ndarray, seen: list[np.ndarray], novelty: float, args: Args) -> Outcome:
@@ -387,9 +383,8 @@ class Player:
         for rollout in rollouts:
             rewards = np.array(rollout.rewards)
             harness.require_finite(where, reward=rewards)
-            outcome = OutcomeWithInfo(*score(rewards, rollout.seen, rollout.novelty, self.args))
-            outcome.info = rollout.env.logged_info()
-            outcomes.append(outcome)
+            outcome = score(rewards, rollout.seen, rollout.novelty, self.args)
+            outcomes.append(outcome._replace(info=rollout.env.logged_info()))
         return outcomes
 
     def step_together(
@@ -410,29 +405,24 @@ class Player:
             env.close()
 
 
-def players(args: Args) -> AbstractContextManager[Callable[[Agent, list[Task], float, int], list[Outcome]]]:
-    """`Player.play`, with the tasks shared between this machine's cores, or Ray's workers."""
-    return harness.spread(Player, args)
-
-
 # ---- Selection
 
 OLD_EPISODES = 20  # the most earlier episodes that count in a leader's fitness, since ε moves
 PRIOR_EPISODES = 2  # the episodes of an average child that each leader is charged with
 
 
-def void_failed_record(agent: Agent, replays: np.ndarray, average: float) -> None:
+def void_failed_record(agent: Agent, retrials: np.ndarray, average: float) -> None:
     """If the champion's best new episode is nearer to the average child's than to its record, the record is dropped."""
     record = agent.fitness[0]
-    if record > average and replays.max() < (record + average) / 2:
+    if record > average and retrials.max() < (record + average) / 2:
         agent.plays[0] = 0
 
 
-def credit_leaders(agent: Agent, replays: np.ndarray, args: Args) -> None:
-    """Take the mean score of each leader's new episodes, `replays`, into the mean of all its episodes."""
-    for leader, replay in enumerate(replays):
+def credit_leaders(agent: Agent, retrials: np.ndarray, args: Args) -> None:
+    """Take the mean score of each leader's new episodes, `retrials`, into the mean of all its episodes."""
+    for leader, retrial in enumerate(retrials):
         plays = min(agent.plays[leader], OLD_EPISODES) + args.leader_episodes
-        agent.fitness[leader] += (replay - agent.fitness[leader]) * args.leader_episodes / plays
+        agent.fitness[leader] += (retrial - agent.fitness[leader]) * args.leader_episodes / plays
         agent.plays[leader] = plays
 
 
@@ -499,11 +489,11 @@ def next_generation(agent: Agent, tasks: list[Task], outcomes: list[Outcome], ar
     scores = np.array([outcome.fitness[args.fitness] for outcome in outcomes])
     child_scores, leader_scores = np.split(scores, [args.num_children * args.child_episodes])
     child_fitness = child_scores.reshape(args.num_children, -1).mean(1)
-    replays = leader_scores.reshape(args.num_leaders, -1)
+    retrials = leader_scores.reshape(args.num_leaders, -1)
     children = [tasks[child * args.child_episodes] for child in range(args.num_children)]  # any of its tasks breeds it
 
-    void_failed_record(agent, replays[0], child_fitness.mean())
-    credit_leaders(agent, replays.mean(1), args)
+    void_failed_record(agent, retrials[0], child_fitness.mean())
+    credit_leaders(agent, retrials.mean(1), args)
     replace_parents(agent, children, child_fitness, args)
     merge_statistics(agent, outcomes)
     agent.generation += 1
@@ -535,7 +525,7 @@ def log_episodes(run: harness.Run, outcomes: list[Outcome]) -> None:
     episodes = []
     for number, outcome in enumerate(outcomes):
         step += outcome.length
-        episodes.append(harness.Episode(step, number, outcome.total, outcome.length, getattr(outcome, "info", None)))
+        episodes.append(harness.Episode(step, number, outcome.total, outcome.length, outcome.info))
     run.advance(step - run.step, episodes)
 
 
@@ -566,7 +556,8 @@ def train(args: Args) -> Path:
     with harness.make_env(args, images=True) as env:
         sizes = env.sizes
     check(args, sizes)
-    with harness.Run(args, ALGORITHM) as run, players(args) as play_tasks:
+    with harness.Run(args, ALGORITHM) as run, harness.spread(Player, args) as play_tasks:
+        # `play_tasks` is `Player.play`, with the tasks shared between this machine's cores, or Ray's workers.
         agent = Agent(sizes, args).to(run.device)
         if run.warm_start(agent):  # --init-from
             agent.plays[:] = 0  # what the parents scored there says nothing here

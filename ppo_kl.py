@@ -15,7 +15,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from common.harness import AtMost, Count, Fraction, NonNegative, Positive
 from common.stats import RewardScaler, RunningStats, explained_variance
 
 ALGORITHM = "ppo_kl"
+Named = dict[str, Tensor]  # what to log, by its tags
 
 
 @dataclass
@@ -59,11 +60,11 @@ class Args(harness.VectorArgs):
 
     # Optimizer
     learning_rate: Positive = 6e-4
-    """Adam's step size at the start"""
+    """Adam's learning rate at the start"""
     critic_learning_rate: NonNegative = 0.0
     """the critic's; with 0, and on images, it is --learning-rate"""
     anneal_lr: bool = True
-    """lower the step sizes linearly to 0"""
+    """lower the learning rates linearly to 0"""
     max_grad_norm: Positive = 0.5
     """the bound on the gradient's norm"""
 
@@ -77,11 +78,11 @@ class Args(harness.VectorArgs):
     gae_lambda: Fraction = 0.95
     """GAE's λ; 1 gives plain discounted returns"""
     norm_obs: bool = True
-    """normalise observations by their running mean and spread"""
+    """normalise observations by their running mean and standard deviation"""
     clip_obs: Positive = 10.0
     """the bound on a normalised observation"""
     norm_reward: bool = True
-    """scale rewards by the spread of the running discounted return"""
+    """scale rewards by the standard deviation of the running discounted return"""
     clip_reward: Positive = 10.0
     """the bound on a scaled reward"""
 
@@ -98,6 +99,12 @@ class Args(harness.VectorArgs):
     """make log σ an output of the actor instead of a free parameter"""
     critic: bool = True
     """learn V(s); without it the advantage is the discounted return"""
+
+    # What --init-from takes from the run that it starts from
+    NETWORK = (
+        *("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs"),
+        *("activation", "state_dependent_std", "critic"),
+    )
 
     def worth_compiling(self) -> bool:
         """Unless --compile or --no-compile is given, compile where the run has gradient steps enough to repay it."""
@@ -139,8 +146,7 @@ class Gaussian:
         mean, log_std = new.chunk(2, -1)
         squared_distance = (2 * old_log_std).exp() + (old_mean - mean) ** 2
         variance = (2 * log_std).exp()
-        spread = squared_distance / variance
-        return (log_std - old_log_std + 0.5 * (spread - 1)).sum(-1)
+        return (log_std - old_log_std + 0.5 * (squared_distance / variance - 1)).sum(-1)
 
 
 class Categorical:
@@ -279,7 +285,7 @@ class Agent(nn.Module):
             self.obs_stats.update(obs)
         return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
-    @harness.replayed  # only for speed: a CUDA graph, with --cuda-graphs
+    @harness.compilable  # only for speed: torch.compile, with --compile
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(self.encoder(obs)))
 
@@ -351,7 +357,7 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
 # ---- PPO
 
 
-def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> tuple[Tensor, Named]:
     """−min(ρA, clip(ρ)·A) + β·KL(old‖new) + c_v·½(V − R)² − c_e·entropy on some rows; and a dictionary to log.
 
     Each term is a mean over the rows. R = A + V_old is from the raw advantages, and --norm-adv then standardises A.
@@ -389,12 +395,16 @@ def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args)
     }
 
 
-@harness.compilable  # only for speed: torch.compile, with --compile
-def ppo_backward(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> dict[str, Tensor]:
-    """Leave the loss's clipped gradient in each weight's `.grad`."""
+@harness.compilable
+def descend(
+    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, rows: Tensor, beta: Tensor, args: Args
+) -> Named:
+    """One step down the loss's clipped gradient."""
+    optimizer.zero_grad()
     loss, logs = ppo_loss(agent, batch, rows, beta, args)
     loss.backward()
     nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+    optimizer.step()
     return logs
 
 
@@ -410,21 +420,12 @@ def minibatches(batch: Batch, args: Args) -> Iterator[Tensor]:
         yield from torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches)
 
 
-@harness.replayed
-def learn(agent: Agent, optimizer: torch.optim.Optimizer, beta: Tensor, batch: Batch, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, optimizer: torch.optim.Optimizer, beta: Tensor, batch: Batch, args: Args) -> Named:
     """The epochs of one rollout. No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU."""
-    history = []
-    for rows in minibatches(batch, args):
-        optimizer.zero_grad()
-        history.append(ppo_backward(agent, batch, rows, beta, args))
-        optimizer.step()
-    return conclude(agent, beta, batch, history, args)
+    history = [descend(agent, optimizer, batch, rows, beta, args) for rows in minibatches(batch, args)]
 
-
-@torch.no_grad()
-def conclude(agent: Agent, beta: Tensor, batch: Batch, history: list[dict], args: Args) -> dict[str, Tensor]:
-    """Adapt β to how far the policy has moved, and average what the steps logged."""
-    policy, _ = agent(batch.obs)
+    with torch.no_grad():  # β adapts to how far the policy has moved
+        policy, _ = agent(batch.obs)
     kl = agent.distribution.kl(batch.old_policy, policy).mean()
     if args.kl_penalty:
         beta.copy_(adapt_beta(beta, kl, args.target_kl))
@@ -434,10 +435,6 @@ def conclude(agent: Agent, beta: Tensor, batch: Batch, history: list[dict], args
 
 
 # ---- Training
-
-# What --init-from takes from the run that it starts from
-Args.NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")
-Args.NETWORK += ("activation", "state_dependent_std", "critic")
 
 
 def make_optimizer(agent: Agent, device: torch.device, args: Args) -> torch.optim.Optimizer:
@@ -490,36 +487,6 @@ def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
 
 def play(args: Args) -> list[float]:
     return harness.play_run(load_agent, args, ALGORITHM)
-
-
-# ---- Kept for earlier releases. Nothing above needs this section, and a copy can delete it.
-
-Args.WHEN_UNSAVED = {"critic_learning_rate": 0.0}  # what a run that was saved without this flag goes on with
-Loss = Any
-
-
-def backpropagate(loss_of: Loss, agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> Any:
-    loss, logs = loss_of(agent, batch, rows, beta, args)
-    loss.backward()
-    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-    return logs
-
-
-def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    beta: Tensor,
-    batch: Batch,
-    args: Args,
-    ppo_loss: Loss = ppo_loss,
-    backpropagate: Any = backpropagate,
-) -> dict[str, Tensor]:
-    history = []
-    for rows in minibatches(batch, args):
-        optimizer.zero_grad()
-        history.append(backpropagate(ppo_loss, agent, batch, rows, beta, args))
-        optimizer.step()
-    return conclude(agent, beta, batch, history, args)
 
 
 if __name__ == "__main__":

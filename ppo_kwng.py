@@ -13,12 +13,12 @@ Moskovitz, Arbel, Huszar and Gretton, Efficient Wasserstein Natural Gradients fo
     python ppo_kwng.py --play runs/<folder> --capture-video
 """
 
-import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ from common.harness import AtMost, Count, Fraction, NonNegative, Positive, Whole
 from common.stats import RewardScaler, RunningStats, explained_variance
 
 ALGORITHM = "ppo_kwng"
+Named = dict[str, Tensor]  # weights by their names, or what to log by its tags
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Args(harness.VectorArgs):
     dual_steps: Count = 3
     """T, the ascent steps on the test functions before each policy step"""
     dual_learning_rate: Positive = 0.05
-    """η, their step size"""
+    """η, their learning rate"""
     shared_noise: bool = True
     """sample the old and the new policy's actions with the same noise, which removes the dual's pull on σ"""
 
@@ -106,13 +107,13 @@ class Args(harness.VectorArgs):
     optimizer: Literal["adam", "momentum", "sgd"] = "adam"
     """the optimizer that is handed the direction"""
     learning_rate: Positive = 2e-3
-    """its step size at the start"""
+    """its learning rate at the start"""
     critic_learning_rate: Positive = 5e-3
-    """a separate critic's step size at the start, with --no-kwng"""
+    """a separate critic's learning rate at the start, with --no-kwng"""
     anneal_lr: bool = True
-    """lower the step sizes linearly to 0"""
+    """lower the learning rates linearly to 0"""
     lr_decay_every: Whole = 0
-    """divide the step sizes by --lr-decay-factor after every so many rollouts; 0 never does"""
+    """divide the learning rates by --lr-decay-factor after every so many rollouts; 0 never does"""
     lr_decay_factor: Positive = 2.0
     """what they are divided by"""
     max_grad_norm: Positive = 0.5
@@ -128,11 +129,11 @@ class Args(harness.VectorArgs):
     gae_lambda: Fraction = 0.97
     """GAE's λ; 1 gives plain discounted returns"""
     norm_obs: bool = True
-    """normalise observations by their running mean and spread"""
+    """normalise observations by their running mean and standard deviation"""
     clip_obs: Positive = 10.0
     """the bound on a normalised observation"""
     norm_reward: bool = True
-    """scale rewards by the spread of the running discounted return"""
+    """scale rewards by the standard deviation of the running discounted return"""
     clip_reward: Positive = 10.0
     """the bound on a scaled reward"""
 
@@ -146,7 +147,10 @@ class Args(harness.VectorArgs):
 
     # The machine
     compile: bool = True
-    """compile the gradient step with torch.compile"""
+    """compile the update with torch.compile"""
+
+    # What --init-from takes from the run that it starts from
+    NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs", "num_features", "feature_bandwidth")
 
 
 # ---- The networks
@@ -167,7 +171,12 @@ def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequent
     return network.append(orthogonal(nn.Linear(inputs, outputs), output_gain))
 
 
-def unflatten(theta: Tensor, network: nn.Module) -> dict[str, Tensor]:
+def reparameterize(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
+    """x_j = μ + σ·ξ_j, (batch, samples, act)."""
+    return mean[:, None] + std[:, None] * noise
+
+
+def unflatten(theta: Tensor, network: nn.Module) -> Named:
     """The network's weights by name, as views of one vector θ."""
     shapes = {name: weight.shape for name, weight in network.named_parameters()}
     pieces = theta.split([shape.numel() for shape in shapes.values()])
@@ -207,7 +216,7 @@ class Agent(nn.Module):
             self.obs_stats.update(obs)
         return torch.as_tensor(self.normalize(obs), device=self.log_std.device)
 
-    @harness.replayed  # only for speed: a CUDA graph, with --cuda-graphs
+    @harness.compilable  # only for speed: torch.compile, with --compile
     def sample(self, obs: Tensor) -> Tensor:
         mean = self.actor(obs)
         return mean + self.log_std.exp() * torch.randn_like(mean)
@@ -297,9 +306,7 @@ def log_prob(mean: Tensor, std: Tensor, actions: Tensor) -> Tensor:
     return (-0.5 * standardised**2 - std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
 
 
-def ppo_loss(
-    mean: Tensor, std: Tensor, values: Tensor, batch: Batch, clip: Tensor, args: Args
-) -> tuple[Tensor, dict[str, Tensor]]:
+def ppo_loss(mean: Tensor, std: Tensor, values: Tensor, batch: Batch, clip: Tensor, args: Args) -> tuple[Tensor, Named]:
     """−min(ρA, clip(ρ)·A) + c_v·½(V − R)² − c_e·entropy, with ρ = π(a|s) / π_old(a|s); and what to log."""
     advantages = batch.advantages
     if args.norm_adv:
@@ -332,11 +339,6 @@ def ppo_loss(
 # `exact_wasserstein` is the idea. The dual estimates the same from samples alone: skip it on a first reading.
 
 
-def reparameterize(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
-    """x_j = μ + σ·ξ_j, (batch, samples, act)."""
-    return mean[:, None] + std[:, None] * noise
-
-
 def exact_wasserstein(mean: Tensor, std: Tensor, old_mean: Tensor, old_std: Tensor) -> Tensor:
     """The squared distance between diagonal Gaussians, ‖Δμ‖² + ‖Δσ‖², averaged over states."""
     return ((mean - old_mean) ** 2 + (std - old_std) ** 2).sum(-1).mean()
@@ -348,9 +350,9 @@ def potentials(beta: Tensor, phi: tuple[Tensor, Tensor]) -> Tensor:
     return (phi_x * beta[:, :1] + phi_y * beta[:, 1:]).sum(-1)
 
 
-def transport_density(f_plus_g: Tensor, cost: Tensor, smoothing: float) -> Tensor:
+def transport_density(potential: Tensor, cost: Tensor, smoothing: float) -> Tensor:
     """exp((f₁ + f₂ − c)/γ_W) from the sum of the test functions, capped so that one bad ascent step cannot overflow."""
-    return ((f_plus_g - cost) / smoothing).clamp(max=5).exp()
+    return ((potential - cost) / smoothing).clamp(max=5).exp()
 
 
 def dual_wasserstein(beta: Tensor, phi: tuple[Tensor, Tensor], cost: Tensor, smoothing: float) -> Tensor:
@@ -399,7 +401,7 @@ class Draws(NamedTuple):
 
 def objective(
     theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, args: Args, dual_steps: int
-) -> tuple[Tensor, tuple[Tensor, dict[str, Tensor]]]:
+) -> tuple[Tensor, tuple[Tensor, Named]]:
     """On one minibatch: PPO's loss + c_W·W, and beside it (β after its ascent, what to log)."""
     minibatch = Batch(*[column[draws.rows] for column in batch])
     mean, std, values = agent.forward_with(theta, minibatch.obs)
@@ -418,21 +420,13 @@ def objective(
 # ---- The second idea: the natural gradient (BᵀB + εΔ)⁻¹g, where g is the loss's gradient and BᵀB the metric
 
 
-def embed(mean: Tensor, std: Tensor, values: Tensor, noise: Tensor, obs: Tensor | None = None) -> Tensor:
+def embed(mean: Tensor, std: Tensor, values: Tensor, noise: Tensor, obs: Tensor) -> Tensor:
     """The behaviour in each state, z = (s, x, V(s)), (batch, dim). A step is measured by how far it moves these points.
 
     Any differentiable function will do. A network that it leaves out follows its ordinary gradient.
     """
     actions = reparameterize(mean, std, noise).flatten(1)
-    behaviour = torch.cat([actions, values[:, None]], dim=1)
-    return behaviour if obs is None else torch.cat([obs, behaviour], dim=1)
-
-
-def embedding(mean: Tensor, std: Tensor, values: Tensor, noise: Tensor, obs: Tensor) -> Tensor:
-    """`embed`, which may be replaced by a function that takes no state."""
-    if len(inspect.signature(embed).parameters) == 4:
-        return embed(mean, std, values, noise)
-    return embed(mean, std, values, noise, obs)
+    return torch.cat([obs, actions, values[:, None]], dim=1)
 
 
 def kernel_derivatives(z: Tensor, coordinates: Tensor, bandwidth: str) -> Tensor:
@@ -443,8 +437,8 @@ def kernel_derivatives(z: Tensor, coordinates: Tensor, bandwidth: str) -> Tensor
     basis = z[: len(coordinates)]  # a random choice, since the rows come shuffled
     offsets = basis[:, None] - z  # (basis, batch, dim)
     distances = (offsets**2).sum(-1, keepdim=True)
-    spread = distances.mean()
-    h = {"half": spread / 2, "mean": spread, "sqrt": spread.sqrt()}[bandwidth]
+    mean_distance = distances.mean()
+    h = {"half": mean_distance / 2, "mean": mean_distance, "sqrt": mean_distance.sqrt()}[bandwidth]
     kernel = torch.exp(-distances / (2 * h))
 
     every_coordinate = torch.arange(z.shape[1], device=z.device)
@@ -453,10 +447,7 @@ def kernel_derivatives(z: Tensor, coordinates: Tensor, bandwidth: str) -> Tensor
     return kernel * (unit / h - along_unit * offsets / h**2)
 
 
-Weights = dict[str, Tensor]
-
-
-def movable_coordinates(behaviour: Callable[[Weights], Tensor], weights: Weights, z: Tensor, indices: Tensor) -> Tensor:
+def movable_coordinates(behaviour: Callable[[Named], Tensor], weights: Named, z: Tensor, indices: Tensor) -> Tensor:
     """Count `indices` round the coordinates of z that these weights can move.
 
     A basis point would be wasted on any other, such as the state's. To find them, shift every weight and compare.
@@ -468,7 +459,7 @@ def movable_coordinates(behaviour: Callable[[Weights], Tensor], weights: Weights
 
 
 def kernel_jacobian(
-    behaviour: Callable[[Weights], Tensor], weights: Weights, indices: Tensor, bandwidth: str
+    behaviour: Callable[[Named], Tensor], weights: Named, indices: Tensor, bandwidth: str
 ) -> tuple[Tensor, Tensor]:
     """J[a] = mean_n C[a, n]·∂z_n/∂weights, (basis, weights), for z = behaviour(weights); and C."""
     # `vjp` runs the function and returns its backward pass, which takes any v shaped like z to v·∂z/∂weights.
@@ -492,18 +483,11 @@ def whiten(derivatives: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
     return inverse @ jacobian, info == 0
 
 
-def damping_diagonal(whitened: Tensor, shape: str) -> Tensor:
-    """Δ, (weights,). A weight that moves no embedding gets the mean: at 0 it would take the whole clipped step."""
-    if shape == "identity":
-        return torch.ones_like(whitened[0])
-    norms = (whitened**2).sum(0).sqrt()
-    return torch.where(norms > 0, norms, norms.mean()) + 1e-8
-
-
 class Metric(NamedTuple):
     """BᵀB, which is never formed. With these parts a natural gradient costs two thin products."""
 
     whitened: Tensor  # (basis, weights), B
+    delta: Tensor  # (weights,), the diagonal of Δ
     gram: Tensor  # (basis, basis), BΔ⁻¹Bᵀ
     sound: Tensor  # whether K could be factorised
 
@@ -511,18 +495,20 @@ class Metric(NamedTuple):
 def make_metric(jacobian: Tensor, derivatives: Tensor, args: Args) -> Metric:
     dtype = torch.float64 if args.kwng_float64 else jacobian.dtype
     whitened, sound = whiten(derivatives.to(dtype), jacobian.to(dtype))
-    delta = damping_diagonal(whitened, args.kwng_damping_shape)
-    return Metric(whitened, (whitened / delta) @ whitened.T, sound)
+    delta = torch.ones_like(whitened[0])
+    if args.kwng_damping_shape == "columns":
+        norms = (whitened**2).sum(0).sqrt()
+        # A weight that moves no embedding gets the mean: at 0 it would take the whole clipped step.
+        delta = torch.where(norms > 0, norms, norms.mean()) + 1e-8
+    return Metric(whitened, delta, (whitened / delta) @ whitened.T, sound)
 
 
-def damped_solve(
-    whitened: Tensor, gram: Tensor, gradient: Tensor, damping: Tensor, delta: Tensor
-) -> tuple[Tensor, Tensor]:
+def damped_solve(metric: Metric, gradient: Tensor, damping: Tensor | float) -> tuple[Tensor, Tensor]:
     """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), by Woodbury's identity; and False if it was singular.
 
-    B is `whitened`, (basis, weights), `gram` is BΔ⁻¹Bᵀ, ε is `damping`, and `delta` is Δ's diagonal.
     Only basis × basis is solved, by `solve_ex`, which reports a singular system where `solve` would raise.
     """
+    whitened, delta, gram, _ = metric
     identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
     projected = whitened @ (gradient / delta)[:, None]  # (basis, 1): as matrices, both thin products compile well
     solution, info = torch.linalg.solve_ex(damping * identity + gram, projected)
@@ -530,11 +516,10 @@ def damped_solve(
     return (gradient - removed) / (damping * delta), info == 0
 
 
-def precondition(gradient: Tensor, metric: Metric, damping: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+def precondition(gradient: Tensor, metric: Metric, damping: Tensor | float) -> tuple[Tensor, Tensor]:
     """The natural gradient if it can be trusted, and otherwise g; and whether it could."""
-    delta = damping_diagonal(metric.whitened, args.kwng_damping_shape)
-    natural, solved = damped_solve(metric.whitened, metric.gram, gradient.to(delta.dtype), damping, delta)
-    natural = natural.to(gradient.dtype)
+    natural, solved = damped_solve(metric, gradient, damping)
+    natural = natural.to(gradient.dtype)  # after --kwng-float64
     downhill = natural @ gradient > 0
     trusted = metric.sound & solved & natural.norm().isfinite() & downhill
     return torch.where(trusted, natural, gradient), trusted
@@ -545,13 +530,13 @@ def estimate_metrics(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, ar
     weights = unflatten(theta, agent)
     obs = batch.obs[draws.rows]
 
-    def behaviour(varied: Weights) -> Tensor:
+    def behaviour(varied: Named) -> Tensor:
         mean, std, values = torch.func.functional_call(agent, weights | varied, obs)
         if args.kwng_state:
-            return embedding(mean, std, values, draws.noise[:, :1], obs)
-        return embedding(mean, std, values, draws.noise, obs[:, :0])  # every sample, and a state of no columns
+            return embed(mean, std, values, draws.noise[:, :1], obs)
+        return embed(mean, std, values, draws.noise, obs[:, :0])  # every sample, and a state of no columns
 
-    def estimate(varied: Weights, basis: int) -> Metric:
+    def estimate(varied: Named, basis: int) -> Metric:
         indices = draws.coordinates[: min(basis, len(obs))]
         jacobian, derivatives = kernel_jacobian(behaviour, varied, indices, args.kwng_bandwidth)
         return make_metric(jacobian, derivatives, args)
@@ -593,51 +578,48 @@ def unit_length(natural: Tensor, gradient: Tensor) -> Tensor:
     return natural / (natural @ gradient).clamp(min=1e-20).sqrt()
 
 
-class Descent(NamedTuple):
-    direction: Tensor  # (weights,), what the optimizers are handed
-    gradient: Tensor  # (weights,), g
-    beta: Tensor  # (minibatch, 2, features), after its ascent
-    logs: dict[str, Tensor]
+@harness.compilable
+def descent_directions(
+    theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, damping: Tensor, metrics: list, args: Args
+) -> tuple[list[Tensor], Tensor, Tensor, Named]:
+    """Take g, turn each network's part by its metric, and bound it: the actor's by clipping, the critic's in length.
 
-
-@harness.compilable  # only for speed: torch.compile, with --compile
-def descent_direction(
-    theta: Tensor,
-    agent: Agent,
-    batch: Batch,
-    draws: Draws,
-    clip: Tensor,
-    damping: Tensor,
-    args: Args,
-    metrics: list[Metric] | None = None,  # the rollout's; without them, they are estimated on this minibatch
-) -> Descent:
-    """Take g, turn each network's part by its metric, and bound it: the actor's by clipping, the critic's in length."""
+    Returns a direction for each optimizer, g, β after its ascent, and what to log.
+    """
     differentiate = torch.func.grad(objective, has_aux=True)
     gradient, (beta, logs) = differentiate(theta, agent, batch, draws, clip, args, args.dual_steps)
     gradients = split_off_critic(gradient, agent, args)
     if not args.kwng:
-        directions = [clip_norm(part, args.max_grad_norm) for part in gradients]
-        return Descent(torch.cat(directions), gradient, beta, logs)
+        return [clip_norm(part, args.max_grad_norm) for part in gradients], gradient, beta, logs
 
-    metrics = metrics or estimate_metrics(theta, agent, batch, draws, args)  # like `gradients`: [actor's, critic's]
-    natural, trusted = precondition(gradients[0], metrics[0], damping, args)
-    direction = clip_norm(natural, args.max_grad_norm)
+    if args.kwng_every == "minibatch":
+        metrics = estimate_metrics(theta, agent, batch, draws, args)
+    natural, trusted = precondition(gradients[0], metrics[0], damping)
+    directions = [clip_norm(natural, args.max_grad_norm)]
     logs["kwng/cosine"] = torch.cosine_similarity(natural, gradients[0], dim=0)
     logs["kwng/fallback_share"] = 1 - trusted.float()
 
     if args.separate_critic:
-        critic_damping = torch.full_like(damping, args.kwng_critic_damping)
-        natural, trusted = precondition(gradients[1], metrics[1], critic_damping, args)
-        direction = torch.cat([direction, unit_length(natural, gradients[1])])
+        natural, trusted = precondition(gradients[1], metrics[1], args.kwng_critic_damping)
+        directions.append(unit_length(natural, gradients[1]))
         logs["kwng/critic_cosine"] = torch.cosine_similarity(natural, gradients[1], dim=0)
         logs["kwng/critic_fallback_share"] = 1 - trusted.float()
-    return Descent(direction, gradient, beta, logs)
+    return directions, gradient, beta, logs
+
+
+@harness.compilable
+def descend(optimizers: Optimizers, directions: list[Tensor]) -> None:
+    """Each optimizer holds one stretch of θ, and takes its direction for the gradient."""
+    for optimizer, direction in zip(optimizers.values(), directions, strict=True):
+        (weights,) = optimizer.param_groups[0]["params"]
+        weights.grad = direction
+        optimizer.step()
 
 
 def draw_minibatches(batch: Batch, args: Args) -> Iterator[Draws]:
     device = batch.obs.device
     obs = batch.obs if args.kwng_state else batch.obs[:, :0]
-    width = embedding(batch.old_mean, batch.old_std, batch.old_values, batch.old_noise, obs).shape[1]
+    width = embed(batch.old_mean, batch.old_std, batch.old_values, batch.old_noise, obs).shape[1]
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=device).chunk(args.num_minibatches):
             noise = torch.randn_like(batch.old_noise[: len(rows)])
@@ -653,57 +635,6 @@ def draw_states(batch: Batch, args: Args) -> Draws:
     return Draws(rows, noise, coordinates=torch.arange(args.kwng_basis, device=rows.device))
 
 
-def descend(optimizers: list[torch.optim.Optimizer], direction: Tensor) -> None:
-    """Each optimizer holds one stretch of θ, and takes its stretch of the direction for the gradient."""
-    for optimizer in optimizers:
-        (weights,) = optimizer.param_groups[0]["params"]
-        weights.grad = direction[: len(weights)]
-        direction = direction[len(weights) :]
-        optimizer.step()
-
-
-def rollout_metrics(theta: Tensor, agent: Agent, batch: Batch, args: Args) -> list[Metric] | None:
-    if args.kwng and args.kwng_every == "rollout":
-        return estimate_metrics(theta, agent, batch, draw_states(batch, args), args)
-    return None
-
-
-@harness.compilable
-def loss_at(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, args: Args) -> Tensor:
-    loss, _ = objective(theta, agent, batch, draws, clip, args, dual_steps=0)
-    return loss
-
-
-@harness.replayed
-def learn(
-    agent: Agent, theta: Tensor, optimizers: Optimizers, damping: Tensor, batch: Batch, clip: Tensor, args: Args
-) -> dict[str, Tensor]:
-    """The epochs of one rollout. No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
-
-    The optimizers move θ in place, through their views of it. The agent's own weights follow only at the end.
-    """
-    metrics = rollout_metrics(theta, agent, batch, args)
-    history = []
-    for number, draws in enumerate(draw_minibatches(batch, args)):
-        before = theta.clone()
-        direction, gradient, beta, logs = descent_direction(before, agent, batch, draws, clip, damping, args, metrics)
-        descend(list(optimizers.values()), direction)
-        batch.beta.index_copy_(0, draws.rows, beta)
-        if args.kwng and args.kwng_adapt_every and number % args.kwng_adapt_every == 0:
-            reduction = logs["losses/total"] - loss_at(theta, agent, batch, draws, clip, args)
-            logs["kwng/damping"], logs["kwng/rho"] = adapt_damping(damping, reduction, gradient @ (before - theta))
-            damping.copy_(logs["kwng/damping"])
-        history.append(logs)
-
-    agent.load_state_dict(unflatten(theta, agent), strict=False)  # θ holds the weights, not the statistics
-    if args.wasserstein != "off":
-        logs["wasserstein/gradient_share"] = penalty_share(before, gradient, agent, batch, draws, args)
-    return summarize(by_tag(history), batch)
-
-
-# ---- Diagnostics
-
-
 def penalty_share(theta: Tensor, gradient: Tensor, agent: Agent, batch: Batch, draws: Draws, args: Args) -> Tensor:
     """‖c_W·∇W‖ / ‖g‖ on one minibatch, over the weights that W depends on."""
     minibatch = Batch(*[column[draws.rows] for column in batch])
@@ -716,14 +647,36 @@ def penalty_share(theta: Tensor, gradient: Tensor, agent: Agent, batch: Batch, d
     return pull.norm() / (gradient * (pull != 0)).norm().clamp(min=1e-12)
 
 
-def by_tag(history: list[dict[str, Tensor]]) -> dict[str, list[Tensor]]:
-    return {tag: [logs[tag] for logs in history if tag in logs] for tag in history[0] | history[-1]}
+def learn(
+    agent: Agent, theta: Tensor, optimizers: Optimizers, damping: Tensor, batch: Batch, clip: Tensor, args: Args
+) -> Named:
+    """The epochs of one rollout. No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
 
+    The optimizers move θ in place, through their views of it. The agent's own weights follow only at the end.
+    """
+    metrics = []  # the actor's and the critic's
+    if args.kwng and args.kwng_every == "rollout":
+        metrics = estimate_metrics(theta, agent, batch, draw_states(batch, args), args)
+    history = defaultdict(list)
+    for number, draws in enumerate(draw_minibatches(batch, args)):
+        before = theta.clone()
+        directions, gradient, beta, logs = descent_directions(before, agent, batch, draws, clip, damping, metrics, args)
+        descend(optimizers, directions)
+        batch.beta.index_copy_(0, draws.rows, beta)
+        if args.kwng and args.kwng_adapt_every and number % args.kwng_adapt_every == 0:
+            loss_after, _ = objective(theta, agent, batch, draws, clip, args, dual_steps=0)
+            reduction = logs["losses/total"] - loss_after
+            logs["kwng/damping"], logs["kwng/rho"] = adapt_damping(damping, reduction, gradient @ (before - theta))
+            damping.copy_(logs["kwng/damping"])
+        for tag, value in logs.items():
+            history[tag].append(value)
+    agent.load_state_dict(unflatten(theta, agent), strict=False)  # θ holds the weights, not the statistics
 
-def summarize(history: dict[str, list[Tensor]], batch: Batch) -> dict[str, Tensor]:
     logs = {tag: torch.stack(values).mean() for tag, values in history.items()}
     if "kwng/rho" in history:  # the gain is NaN where a step went uphill; a NaN anywhere else must show
         logs["kwng/rho"] = torch.stack(history["kwng/rho"]).nanmean()
+    if args.wasserstein != "off":
+        logs["wasserstein/gradient_share"] = penalty_share(before, gradient, agent, batch, draws, args)
     logs["losses/explained_variance"] = explained_variance(batch.old_values, batch.advantages + batch.old_values)
     logs["charts/std"] = batch.old_std.mean()
     return logs
@@ -731,47 +684,35 @@ def summarize(history: dict[str, list[Tensor]], batch: Batch) -> dict[str, Tenso
 
 # ---- Training
 
-# What --init-from takes from the run that it starts from
-Args.NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")
-Args.NETWORK += ("num_features", "feature_bandwidth")
 
-
-def make_optimizer(theta: Tensor, args: Args) -> torch.optim.Optimizer:
+def make_optimizer(theta: Tensor, rate: float, args: Args) -> torch.optim.Optimizer:
     if args.optimizer == "adam":
-        return torch.optim.Adam([theta], args.learning_rate, eps=1e-5, fused=harness.can_fuse(theta.device))
+        return torch.optim.Adam([theta], rate, eps=1e-5, fused=harness.can_fuse(theta.device))
     momentum = 0.9 if args.optimizer == "momentum" else 0.0
-    return torch.optim.SGD([theta], args.learning_rate, momentum)
+    return torch.optim.SGD([theta], rate, momentum)
 
 
 def make_optimizers(theta: Tensor, agent: Agent, args: Args) -> Optimizers:
     parts = split_off_critic(theta, agent, args)
-    optimizers = {"optimizer": make_optimizer(parts[0], args)}
+    optimizers = {"optimizer": make_optimizer(parts[0], args.learning_rate, args)}
     if args.separate_critic and args.kwng:
         # A running average of its unit steps. Adam, which rescales weight by weight, would change their length in the
         # metric. That suits the actor, whose noisy gradient needs Adam and whose steps PPO's clipping bounds.
-        optimizers["critic_optimizer"] = torch.optim.SGD([parts[1]], momentum=0.8, dampening=0.8)
+        optimizers["critic_optimizer"] = torch.optim.SGD([parts[1]], args.kwng_critic_step, momentum=0.8, dampening=0.8)
     elif args.separate_critic:
-        optimizers["critic_optimizer"] = make_optimizer(parts[1], args)
+        optimizers["critic_optimizer"] = make_optimizer(parts[1], args.critic_learning_rate, args)
     return optimizers
 
 
 def schedule(step: int, args: Args) -> tuple[float, float]:
-    """The learning rate and the clip range of the rollout that starts at `step`."""
+    """For the rollout that starts at `step`: the share of each learning rate that is left, and the clip range."""
     remaining = 1 - step / args.total_timesteps
-    learning_rate = args.learning_rate * remaining if args.anneal_lr else args.learning_rate
+    share = remaining if args.anneal_lr else 1.0
     if args.lr_decay_every:
         rollouts = step // (args.num_envs * args.num_steps)
-        learning_rate *= args.lr_decay_factor ** -(rollouts // args.lr_decay_every)
+        share *= args.lr_decay_factor ** -(rollouts // args.lr_decay_every)
     clip_coef = args.clip_coef * remaining if args.anneal_clip else args.clip_coef
-    return learning_rate, clip_coef
-
-
-def set_learning_rates(optimizers: Optimizers, learning_rate: float, args: Args) -> None:
-    """The critic's step size falls in proportion to the actor's."""
-    optimizers["optimizer"].param_groups[0]["lr"] = learning_rate
-    if args.separate_critic:
-        at_start = args.kwng_critic_step if args.kwng else args.critic_learning_rate
-        optimizers["critic_optimizer"].param_groups[0]["lr"] = at_start * learning_rate / args.learning_rate
+    return share, clip_coef
 
 
 def check(args: Args) -> None:
@@ -813,13 +754,14 @@ def train(args: Args) -> Path:
 
         while not run.finished:
             theta.copy_(parameters_to_vector(agent.parameters()))  # so that weights put into the agent take effect
-            learning_rate, clip_coef = schedule(run.step, args)
-            set_learning_rates(optimizers, learning_rate, args)
+            share, clip_coef = schedule(run.step, args)
+            for optimizer in optimizers.values():
+                optimizer.param_groups[0]["lr"] = share * optimizer.defaults["lr"]
             batch = collect(agent, envs, scaler, args)
             run.advance(len(batch.obs), envs.pop_episodes())
             clip = torch.tensor(clip_coef, device=run.device)  # a tensor, or each new value would compile anew
             logs = learn(agent, theta, optimizers, damping, batch, clip, args)
-            run.log({**logs, "charts/learning_rate": learning_rate})
+            run.log({**logs, "charts/learning_rate": share * args.learning_rate})
             run.end_iteration(agent.act)  # evaluate, save, stop on a signal
     return run.folder
 
@@ -830,54 +772,6 @@ def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
 
 def play(args: Args) -> list[float]:
     return harness.play_run(load_agent, args, ALGORITHM)
-
-
-# ---- Kept for earlier releases. Nothing above needs this section, and a copy can delete it.
-
-# What a run that was saved without these flags goes on with
-Args.WHEN_UNSAVED = {"kwng_state": False, "kwng_every": "minibatch", "separate_critic": False}
-
-
-def woodbury(
-    whitened: Tensor, gradient: Tensor, damping: Tensor, shape: str, gram: Any = None
-) -> tuple[Tensor, Tensor]:
-    delta = damping_diagonal(whitened, shape)
-    return damped_solve(whitened, (whitened / delta) @ whitened.T if gram is None else gram, gradient, damping, delta)
-
-
-def natural_direction(gradient: Tensor, jacobian: Tensor, derivatives: Tensor, damping: Tensor, args: Args) -> Any:
-    return precondition(gradient, make_metric(jacobian, derivatives, args), damping, args)
-
-
-def update(
-    agent: Agent,
-    theta: Tensor,
-    optimizer: torch.optim.Optimizer,
-    damping: Tensor,
-    batch: Batch,
-    clip: Tensor,
-    args: Args,
-    descent_direction: Any = None,  # a program's own, which is handed no metrics
-    objective: Any = objective,
-    critic_optimizer: torch.optim.Optimizer | None = None,
-    direction_with: Any = descent_direction,
-) -> dict[str, Tensor]:
-    metrics, history = rollout_metrics(theta, agent, batch, args), []
-    for number, draws in enumerate(draw_minibatches(batch, args)):
-        given = (before := theta.clone()), agent, batch, draws, clip, damping, args
-        step = descent_direction(*given) if descent_direction else direction_with(*given, metrics=metrics)
-        direction, gradient, beta, logs = step
-        descend([optimizer, critic_optimizer] if critic_optimizer else [optimizer], direction)
-        batch.beta.index_copy_(0, draws.rows, beta)
-        if args.kwng and args.kwng_adapt_every and number % args.kwng_adapt_every == 0:
-            reduction = logs["losses/total"] - objective(theta.detach(), *given[1:5], args, dual_steps=0)[0]
-            logs["kwng/damping"], logs["kwng/rho"] = adapt_damping(damping, reduction, gradient @ (before - theta))
-            damping.copy_(logs["kwng/damping"])
-        history.append(logs)
-    agent.load_state_dict(unflatten(theta, agent), strict=False)
-    if args.wasserstein != "off":
-        logs["wasserstein/gradient_share"] = penalty_share(before, gradient, agent, batch, draws, args)
-    return summarize(by_tag(history), batch)
 
 
 if __name__ == "__main__":

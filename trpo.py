@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
@@ -54,7 +54,7 @@ class Args(harness.VectorArgs):
     update_epochs: Count = 5
     """passes over each rollout"""
     learning_rate: Positive = 1e-3
-    """Adam's step size"""
+    """Adam's learning rate"""
     critic_l2: NonNegative = 0.0
     """the weight of the critic's squared parameters in its loss"""
 
@@ -68,11 +68,11 @@ class Args(harness.VectorArgs):
     gae_lambda: Fraction = 0.95
     """GAE's λ; 1 gives plain discounted returns"""
     norm_obs: bool = True
-    """normalise observations by their running mean and spread"""
+    """normalise observations by their running mean and standard deviation"""
     clip_obs: Positive = 10.0
     """the bound on a normalised observation"""
     norm_reward: bool = True
-    """scale rewards by the spread of the running discounted return"""
+    """scale rewards by the standard deviation of the running discounted return"""
     clip_reward: Positive = 10.0
     """the bound on a scaled reward"""
 
@@ -83,6 +83,8 @@ class Args(harness.VectorArgs):
     """hidden layers in the actor and in the critic"""
     init_log_std: float = -0.5
     """log σ at the start"""
+
+    NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")  # --init-from keeps these
 
     def worth_compiling(self) -> bool:
         """Unless --compile or --no-compile is given, compile where the run has gradient steps enough to repay it."""
@@ -124,8 +126,7 @@ class Gaussian:
         mean, log_std = new.chunk(2, -1)
         squared_distance = (2 * old_log_std).exp() + (old_mean - mean) ** 2
         variance = (2 * log_std).exp()
-        spread = squared_distance / variance
-        return (log_std - old_log_std + 0.5 * (spread - 1)).sum(-1)
+        return (log_std - old_log_std + 0.5 * (squared_distance / variance - 1)).sum(-1)
 
 
 class Categorical:
@@ -222,7 +223,7 @@ class Agent(nn.Module):
             self.obs_stats.update(obs)
         return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
-    @harness.replayed  # only for speed: a CUDA graph, with --cuda-graphs
+    @harness.compilable  # only for speed: torch.compile, with --compile
     def sample(self, obs: Tensor) -> Tensor:
         return self.distribution.sample(self.actor(obs))
 
@@ -336,7 +337,6 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iter
     return solution, error.sqrt()
 
 
-@harness.replayed
 def natural_step(theta: Tensor, agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor, Tensor]:
     """The full step √(2δ / xᵀFx)·x with Fx = g (F damped), or 0 if there is none; g = ∇L; and the solver's residual."""
     theta = theta.detach().requires_grad_()
@@ -403,12 +403,14 @@ def critic_loss(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> T
     return loss
 
 
-@harness.compilable  # only for speed: torch.compile, with --compile
-def critic_backward(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
-    """Leave the loss's gradient in each weight's `.grad`."""
+@harness.compilable
+def descend(critic: nn.Module, optimizer: torch.optim.Optimizer, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
+    optimizer.zero_grad()
     loss = critic_loss(critic, obs, returns, l2)
     loss.backward()
-    return loss.detach()
+    loss = loss.detach()
+    optimizer.step()
+    return loss
 
 
 def minibatches(batch: Batch, args: Args) -> Iterator[Tensor]:
@@ -416,14 +418,11 @@ def minibatches(batch: Batch, args: Args) -> Iterator[Tensor]:
         yield from torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches)
 
 
-@harness.replayed
 def fit_critic(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     returns = batch.advantages + batch.old_values
     losses = []
     for rows in minibatches(batch, args):
-        optimizer.zero_grad()
-        losses.append(critic_backward(agent.critic, batch.obs[rows], returns[rows], args.critic_l2))
-        optimizer.step()
+        losses.append(descend(agent.critic, optimizer, batch.obs[rows], returns[rows], args.critic_l2))
     return {
         "losses/value_loss": torch.stack(losses).mean(),
         "losses/explained_variance": explained_variance(batch.old_values, returns),
@@ -445,16 +444,10 @@ def describe_batch(steps: int, seconds: float, returns: list[float]) -> dict[str
 
 # ---- Training
 
-Args.NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")  # --init-from keeps these
-
-
-def check(args: Args) -> None:
-    harness.check_batch(args)
-
 
 def train(args: Args) -> Path:
     args = harness.resolve(args, ALGORITHM)
-    check(args)
+    harness.check_batch(args)
     with harness.Run(args, ALGORITHM) as run, harness.Envs(args) as envs:
         agent = Agent(envs.sizes, args).to(run.device)
         weights = agent.critic.parameters()  # the actor has no optimizer
@@ -482,32 +475,6 @@ def load_agent(folder: str | Path, device: str | torch.device = "cpu") -> Agent:
 
 def play(args: Args) -> list[float]:
     return harness.play_run(load_agent, args, ALGORITHM)
-
-
-# ---- Kept for earlier releases. Nothing above needs this section, and a copy can delete it.
-
-
-def backpropagate(loss_of: Any, critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
-    loss = loss_of(critic, obs, returns, l2)
-    loss.backward()
-    return loss.detach()
-
-
-def update_critic(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    batch: Batch,
-    args: Args,
-    critic_loss: Any = critic_loss,
-    backpropagate: Any = backpropagate,
-) -> dict[str, Tensor]:
-    returns, losses = batch.advantages + batch.old_values, []
-    for rows in minibatches(batch, args):
-        optimizer.zero_grad()
-        losses.append(backpropagate(critic_loss, agent.critic, batch.obs[rows], returns[rows], args.critic_l2))
-        optimizer.step()
-    explained = explained_variance(batch.old_values, returns)
-    return {"losses/value_loss": torch.stack(losses).mean(), "losses/explained_variance": explained}
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
     python benchmarks/gpu.py
     python benchmarks/gpu.py --rows td3_uncertainty.py --out mine.json
 
-It needs no network, and prints each result as it comes. The rows and their peers are those of speed.py. All of them
-start side by side, while the tests run, and then take turns. Without a GPU it measures only the CPU.
+It needs no network, and prints each result as it comes. The rows and their peers are those of speed.py. They run
+one at a time, so that a small card is enough. Without a GPU it measures only the CPU.
 """
 
 import importlib.util
@@ -14,8 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -28,8 +27,7 @@ import tyro
 MODES = {
     "eager": ("cuda", "--no-compile"),
     "compiled": ("cuda", "--compile"),
-    "replayed": ("cuda", "--no-compile --cuda-graphs"),
-    "compiled and replayed": ("cuda", "--compile --cuda-graphs"),
+    "CUDA graphs": ("cuda", "--cuda-graphs"),
     "on the CPU": ("cpu", ""),
 }
 ROWS = {row.name: (group, row) for group, (_, rows) in speed.GROUPS.items() for row in rows}
@@ -42,7 +40,7 @@ def entrants(rows: tuple[str, ...], device: str) -> dict[str, tuple[str, str, st
     for name in rows:
         group, row = ROWS[name]
         for mode, (where, flags) in MODES.items():
-            if where in (device, "cpu") and not (row.script == "ga_eps" and "replayed" in mode):
+            if where in (device, "cpu") and not (row.script == "ga_eps" and mode == "CUDA graphs"):
                 found[f"{name}, {mode}"] = group, name, where, flags
         for peer in row.peers:
             packages = ["sb3_contrib", "sbx"] if "SBX" in peer else ["sb3_contrib"]
@@ -52,7 +50,7 @@ def entrants(rows: tuple[str, ...], device: str) -> dict[str, tuple[str, str, st
 
 
 def run_tests() -> str:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "6", "--dist", "load", "--tb=short"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short"]
     done = subprocess.run(command, cwd=speed.ROOT, capture_output=True, text=True)
     return done.stdout if done.returncode else done.stdout.splitlines()[-1]
 
@@ -80,21 +78,14 @@ def main(rows: tuple[str, ...] = USUAL, seconds: float = 1.0, flags: str = "", o
             out.write_text(json.dumps(results, indent=1) + "\n")
 
     tell("GPU", torch.cuda.get_device_name() if device == "cuda" else "none, so only the CPU is measured")
-    field = entrants(rows, device)
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        with ThreadPoolExecutor(len(field)) as threads:
-            members = {
-                label: threads.submit(speed.Member, group, name, where, scratch, f"{own} {flags}", weighed=False)
-                for label, (group, name, where, own) in field.items()
-            }
-            if device == "cuda":
-                tell("The gpu tests", run_tests())
-        for label, started in members.items():
+    if device == "cuda":
+        tell("The gpu tests", run_tests())
+    with tempfile.TemporaryDirectory() as scratch:
+        for label, (group, name, where, own) in entrants(rows, device).items():
             try:
-                member = started.result()
-                stack.callback(member.close)
-                own_threads = 0 if member.name in ROWS else 1  # a peer would spread its small work over every core
-                tell(f"{label}, steps/s", round(median(member.turn(seconds, own_threads) for _ in range(3))))
+                with closing(speed.Member(group, name, where, scratch, f"{own} {flags}", weighed=False)) as member:
+                    own_threads = 0 if name in ROWS else 1  # a peer would spread its small work over every core
+                    tell(f"{label}, steps/s", round(median(member.turn(seconds, own_threads) for _ in range(3))))
             except SystemExit as failure:  # one that fails does not stop the others
                 tell(label, str(failure))
         tell("The README's command", run_readme(scratch, flags))

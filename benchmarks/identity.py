@@ -4,12 +4,10 @@ import hashlib
 import json
 import re
 import shlex
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
 from common.harness.flags import RunArgs, flag
 
 # Flags that name a run, place it or log it. At most they change its rounding, as another seed would.

@@ -11,7 +11,6 @@ line is better. With --tags, diagnostics.png has those TensorBoard tags.
 
 import json
 import shlex
-import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,8 @@ import identity
 import numpy as np
 import tyro
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
-from common.harness.checkpoint import load_checkpoint
 from common.harness.errors import UsageError, exit_status, import_extra, say
+from common.harness.runs.checkpoint import load_checkpoint
 
 Record = dict[str, Any]
 Panels = dict[str, dict[str, list[np.ndarray]]]  # title -> label -> each seed's (x, y) points

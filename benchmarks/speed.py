@@ -25,7 +25,6 @@ from typing import Any, NamedTuple
 import tyro
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
 ENV_ID = "Hopper-v4"
 
 
@@ -43,8 +42,8 @@ AUTHORS = (
     "--kwng-damping 1e-5 --kwng-damping-shape columns --kwng-adapt-every 5"
 )
 TRPO = "--num-envs 16 --num-steps 128 --num-minibatches 16 --update-epochs 10 --cg-iterations 15"
-REPLAY = "--hidden-size 256 --batch-size 256 --learning-starts 100 --threads 2"
-PLAIN_TD3 = f"{REPLAY} --no-uncertainty --no-log-experiences"
+OFF_POLICY = "--hidden-size 256 --batch-size 256 --learning-starts 100 --threads 2"
+PLAIN_TD3 = f"{OFF_POLICY} --no-uncertainty --no-log-experiences"
 ONE_CORE = "--survival-bonus 1 --env-workers 1"
 RAY = "--ray-address local --num-workers"
 # A group: the steps of warm-up, and its rows. A new script is one more row.
@@ -61,10 +60,10 @@ GROUPS = {
     ]),
     "trpo": (2048, [Row("trpo.py", "trpo", TRPO, ("sb3-contrib TRPO",))]),
     "td3": (150, [
-        Row("td3_uncertainty.py", "td3_uncertainty", REPLAY, ("SB3 TD3", "SBX TD3")),
+        Row("td3_uncertainty.py", "td3_uncertainty", OFF_POLICY, ("SB3 TD3", "SBX TD3")),
         Row("td3_uncertainty.py, plain", "td3_uncertainty", PLAIN_TD3, ("SB3 TD3", "SBX TD3")),
     ]),
-    "ddpg": (150, [Row("ddpg_replay.py", "ddpg_replay", REPLAY, ("SB3 DDPG", "SBX DDPG"))]),
+    "ddpg": (150, [Row("ddpg_replay.py", "ddpg_replay", OFF_POLICY, ("SB3 DDPG", "SBX DDPG"))]),
     "ga": (10_000, [Row("ga_eps.py", "ga_eps", ONE_CORE, ("sb3-contrib ARS", "no policy"))]),
     "ray": (10_000, [
         Row("ga_eps.py, 1 Ray worker", "ga_eps", f"--survival-bonus 1 {RAY} 1", ()),
@@ -94,7 +93,7 @@ class Clock:
 
 def run_script(script: str, flags: str, clock: Clock, device: str) -> None:
     from common.harness.flags import parse
-    from common.harness.run import Run
+    from common.harness.runs.run import Run
 
     module = importlib.import_module(script)
     save_if_due = Run.save_if_due
@@ -137,7 +136,7 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
             return True
 
     noise = NormalActionNoise(np.zeros(3), np.full(3, 0.1))
-    replay = dict(batch_size=256, learning_starts=100, action_noise=noise, policy_kwargs={"net_arch": [256, 256]})
+    off_policy = dict(batch_size=256, learning_starts=100, action_noise=noise, policy_kwargs={"net_arch": [256, 256]})
     algorithm, policy, count, options = {
         "SB3 PPO": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=64, n_epochs=10)),
         "sb3-contrib TRPO": (
@@ -146,8 +145,8 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
             16,
             dict(n_steps=128, batch_size=128, n_critic_updates=10, cg_max_steps=15),
         ),
-        "SB3 TD3": (TD3, "MlpPolicy", 1, replay),
-        "SB3 DDPG": (DDPG, "MlpPolicy", 1, replay),
+        "SB3 TD3": (TD3, "MlpPolicy", 1, off_policy),
+        "SB3 DDPG": (DDPG, "MlpPolicy", 1, off_policy),
         "sb3-contrib ARS": (ARS, "LinearPolicy", 1, {}),
     }[name.replace("SBX", "SB3")]
     if name.startswith("SBX"):
@@ -275,7 +274,7 @@ def main(
 
 def member_main(group: str, name: str, device: str, flags: str = "") -> None:
     warm_up, rows = GROUPS[group]
-    if "--cuda-graphs" in flags:  # a function is recorded in its third call
+    if "--cuda-graphs" in flags:  # a graph is captured only after some calls
         warm_up *= 4
     if row := next((row for row in rows if row.name == name), None):
         run_script(row.script, f"{row.flags} {flags}", Clock(warm_up), device)

@@ -29,11 +29,10 @@ import identity
 import tyro
 from tqdm import tqdm
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
-from common.harness._history import digests
+from common.harness import resolve
 from common.harness.errors import UsageError, exit_status, say
-from common.harness.flags import parse, resolve
-from common.harness.folder import script_of
+from common.harness.flags import parse
+from common.harness.runs.record import digests, script_of
 
 
 @dataclass
@@ -179,7 +178,7 @@ def _gpu_share(resources: dict[str, float], job: Job) -> float:
 
 
 def run_on_ray(jobs: list[Job], address: str) -> Iterator[tuple[Job, str | None]]:
-    from common.harness.cluster import ray_session
+    from common.harness.tools.cluster import ray_session
 
     with ray_session(address, os.cpu_count() or 1) as ray:
         pending = {}

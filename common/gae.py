@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from common.harness import replayed
 
-
-@replayed
 def gae(
     rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor, done: Tensor, gamma: float, lam: float
 ) -> Tensor:

@@ -50,7 +50,7 @@ class RunningStats(torch.nn.Module):
 
 
 class RewardScaler(torch.nn.Module):
-    """Divides rewards by the spread of the running discounted return, so that value targets are of order 1."""
+    """Divides rewards by the standard deviation of the running discounted return, so that values are of order 1."""
 
     def __init__(self, num_envs: int, gamma: float, clip: float = 10.0) -> None:
         super().__init__()
@@ -123,15 +123,6 @@ class RunningUnits(torch.nn.Module):
             for weights in (weights for layer in layers for weights in layer.parameters()):
                 weights.mul_(old_spread / self.spread)
         then.count, then.mean, then.var = now.count, now.mean, now.var
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
-        """A checkpoint may have the tensors alone. The moments then go on from those."""
-        keys = [f"{prefix}{name}._extra_state" for name in ("moments", "published")]
-        count = int(state.get(f"{prefix}count", 0))
-        if self.enabled and f"{prefix}count" in state and state.get(keys[0], {"count": -1})["count"] < count:
-            moments = {name: state[prefix + name].double().cpu() for name in ("mean", "var")}
-            state |= dict.fromkeys(keys, moments | {"count": count})
-        super()._load_from_state_dict(state, prefix, *more)
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         if self.enabled and self.centred:

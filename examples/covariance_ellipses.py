@@ -6,14 +6,12 @@ Each panel has the ellipse of z = μ + D·C·ξ at two standard deviations, and 
 """
 
 import math
-import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
 import tyro
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # the scripts, in a clone that is not installed
 import ddpg_replay as ddpg
 
 ALPHAS = [(-3.0, -3.0), (-1.0, -3.0)]  # the log-variances, one pair for each row of panels

@@ -6,7 +6,6 @@ The loss is the expected cost E[(x − 2)²] = (μ − 2)² + σ², which is lea
 steepest for its own idea of a step's length: in the weights, in the KL divergence, or in the Wasserstein distance.
 """
 
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +15,6 @@ import torch
 import tyro
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # the scripts, in a clone that is not installed
 import ppo_kwng
 
 STARTS = [(-2.0, 0.4), (-1.0, 2.5)]  # (μ, σ)
@@ -54,7 +52,7 @@ def estimated(theta: Tensor, gradient: Tensor) -> Tensor:
     jacobian, derivatives = ppo_kwng.kernel_jacobian(behaviour, weights, torch.arange(32), "half")
     args = ppo_kwng.Args(kwng_float64=True)
     metric = ppo_kwng.make_metric(jacobian, derivatives, args)
-    direction, _ = ppo_kwng.precondition(gradient, metric, torch.tensor(1e-5), args)
+    direction, _ = ppo_kwng.precondition(gradient, metric, 1e-5)
     return direction
 
 

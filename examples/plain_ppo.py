@@ -9,7 +9,6 @@ Schulman, Wolski, Dhariwal, Radford and Klimov, Proximal Policy Optimization Alg
 """
 
 import math
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -18,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
 from common import harness
 from common.gae import gae
 from common.harness import AtMost, Count, Fraction, NonNegative, Positive
@@ -49,7 +47,7 @@ class Args(harness.VectorArgs):
     ent_coef: NonNegative = 0.01
     """c_e, the weight of the entropy bonus"""
     learning_rate: Positive = 6e-4
-    """Adam's step size at the start; it falls linearly to 0"""
+    """Adam's learning rate at the start; it falls linearly to 0"""
     max_grad_norm: Positive = 0.5
     """the bound on the gradient's norm"""
     hidden_size: Annotated[Count, AtMost(16_384)] = 64
@@ -85,7 +83,7 @@ class Agent(nn.Module):
         """Raw observations as the networks read them."""
         return torch.as_tensor(self.obs_stats.normalize(obs), device=self.log_std.device)
 
-    @harness.replayed  # with --cuda-graphs, as one launch
+    @harness.compilable  # only for speed: torch.compile, with --compile
     def sample(self, obs: Tensor) -> Tensor:
         mean = self.actor(obs)
         return mean + self.log_std.exp() * torch.randn_like(mean)
@@ -144,7 +142,6 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
     return Batch(*[column.flatten(0, 1) for column in columns])
 
 
-@harness.compilable  # with --compile
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """−min(ρA, clip(ρ)·A) + c_v·½(V − R)² − c_e·entropy, averaged over the batch; and a dictionary to log.
 
@@ -162,18 +159,24 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     return loss, {"losses/value_loss": value_loss, "losses/entropy": entropy, "losses/approx_kl": approx_kl}
 
 
-@harness.replayed
+@harness.compilable
+def descend(agent: Agent, optimizer: torch.optim.Optimizer, minibatch: Batch, args: Args) -> dict[str, Tensor]:
+    optimizer.zero_grad()
+    loss, logs = ppo_loss(agent, minibatch, args)
+    loss.backward()
+    logs = {tag: value.detach() for tag, value in logs.items()}
+    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+    optimizer.step()
+    return logs
+
+
 def learn(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     """The epochs of one rollout, and what the last step logged."""
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
             minibatch = Batch(*[column[rows] for column in batch])
-            loss, logs = ppo_loss(agent, minibatch, args)
-            optimizer.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-            optimizer.step()
-    return {tag: value.detach() for tag, value in logs.items()}
+            logs = descend(agent, optimizer, minibatch, args)
+    return logs
 
 
 def train(args: Args) -> Path:

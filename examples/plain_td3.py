@@ -9,7 +9,6 @@ Fujimoto, van Hoof and Meger, Addressing Function Approximation Error in Actor-C
 """
 
 import copy
-import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # `common`, in a clone that is not installed
 from common import harness
 from common.harness import AtMost, Count, Fraction, NonNegative, Positive, Whole
 
@@ -30,9 +28,9 @@ ALGORITHM = "plain_td3"
 class Args(harness.VectorArgs):
     # TD3. Noise is in units of half the action range.
     exploration_noise: NonNegative = 0.1
-    """the spread of the noise on the actions that are played"""
+    """the standard deviation of the noise on the actions that are played"""
     policy_noise: NonNegative = 0.2
-    """the spread of the noise that smooths the target"""
+    """the standard deviation of the noise that smooths the target"""
     noise_clip: NonNegative = 0.5
     """the bound on that noise"""
     policy_frequency: Count = 2
@@ -42,7 +40,7 @@ class Args(harness.VectorArgs):
     tau: Fraction = 0.005
     """how far the target networks move towards the live ones in an update"""
     learning_rate: Positive = 1e-3
-    """Adam's step size"""
+    """Adam's learning rate"""
     hidden_size: Annotated[Count, AtMost(16_384)] = 256
     """units in each of the two hidden layers"""
     buffer_size: Count = 1_000_000
@@ -71,7 +69,7 @@ class Agent(nn.Module):
         self.actor = mlp(sizes.obs_dim, sizes.act_dim, args.hidden_size).append(nn.Tanh())
         self.critics = nn.ModuleList(mlp(sizes.obs_dim + sizes.act_dim, 1, args.hidden_size) for _ in range(2))
 
-    @harness.replayed  # with --cuda-graphs, as one launch
+    @harness.compilable  # only for speed: torch.compile, with --compile
     @torch.no_grad()
     def sample(self, obs: Tensor) -> Tensor:
         actions = self.actor(obs)
@@ -104,7 +102,7 @@ class ReplayBuffer:
         self.widths = [sizes.obs_dim, sizes.act_dim, 1, sizes.obs_dim, 1]
         harness.require_memory(4 * capacity * sum(self.widths), device, "the buffer", cure="lower --buffer-size")
         self.rows = torch.empty(capacity, sum(self.widths), device=device)
-        self.added = torch.tensor(0, device=device)  # a tensor, so that a replayed update sees it grow
+        self.added = torch.tensor(0, device=device)  # a tensor, so that its growth compiles nothing anew
 
     def add(self, *columns: Any) -> None:
         new = torch.as_tensor(np.column_stack(columns), dtype=torch.float32, device=self.rows.device)
@@ -112,6 +110,7 @@ class ReplayBuffer:
         self.rows[places % len(self.rows)] = new
         self.added += len(new)
 
+    @harness.compilable
     def sample(self, count: int) -> Batch:
         places = torch.randint(2**62, (count,), device=self.rows.device) % self.added.clamp(max=len(self.rows))
         return Batch(*self.rows[places].split(self.widths, dim=1))
@@ -134,7 +133,6 @@ def td_target(target: Agent, batch: Batch, args: Args) -> Tensor:
     return batch.rewards + args.gamma * (1 - batch.terminated) * next_values
 
 
-@harness.compilable  # with --compile
 def critic_loss(agent: Agent, batch: Batch, targets: Tensor) -> Tensor:
     """(Q₁ − y)² + (Q₂ − y)²"""
     pairs = torch.cat([batch.obs, batch.actions], dim=1)
@@ -143,30 +141,31 @@ def critic_loss(agent: Agent, batch: Batch, targets: Tensor) -> Tensor:
     return q1_loss + q2_loss
 
 
-@harness.compilable
 def actor_loss(agent: Agent, obs: Tensor) -> Tensor:
     """−Q₁(s, π(s))"""
     pairs = torch.cat([obs, agent.actor(obs)], dim=1)
     return -agent.critics[0](pairs).mean()
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:
+@harness.compilable
+def update_critics(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict:
     optimizer.zero_grad()
+    loss = critic_loss(agent, batch, td_target(target, batch, args))
     loss.backward()
+    logs = {"losses/qf_loss": loss.detach()}
     optimizer.step()
-    return loss.detach()
+    return logs
 
 
-@harness.replayed
-def learn(agent: Agent, target: Agent, optimizers: dict, buffer: ReplayBuffer, actors_turn: bool, args: Args) -> dict:
-    """One TD3 update, and what to log."""
-    batch = buffer.sample(args.batch_size)
-    targets = td_target(target, batch, args)
-    logs = {"losses/qf_loss": descend(optimizers["critics"], critic_loss(agent, batch, targets))}
-    if actors_turn:  # the actor waits for the critics to settle
-        logs["losses/actor_loss"] = descend(optimizers["actor"], actor_loss(agent, batch.obs))
-        for slow, live in zip(target.parameters(), agent.parameters(), strict=True):
-            slow.lerp_(live.detach(), args.tau)  # slow ← (1 − τ)·slow + τ·live
+@harness.compilable
+def update_actor(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict:
+    optimizer.zero_grad()
+    loss = actor_loss(agent, batch.obs)
+    loss.backward(inputs=list(agent.actor.parameters()))  # through the critic, but not into its weights
+    logs = {"losses/actor_loss": loss.detach()}
+    optimizer.step()
+    for slow, live in zip(target.parameters(), agent.parameters(), strict=True):
+        slow.lerp_(live.detach(), args.tau)  # slow ← (1 − τ)·slow + τ·live
     return logs
 
 
@@ -197,7 +196,10 @@ def train(args: Args) -> Path:
             buffer.add(obs, actions, step.reward, step.next_obs, step.terminated)
 
             for number in range(max(args.learning_starts, run.step - args.num_envs), run.step):  # one for each step
-                logs |= learn(agent, target, optimizers, buffer, number % args.policy_frequency == 0, args)
+                batch = buffer.sample(args.batch_size)
+                logs |= update_critics(agent, target, optimizers["critics"], batch, args)
+                if number % args.policy_frequency == 0:  # the actor waits for the critics to settle
+                    logs |= update_actor(agent, target, optimizers["actor"], batch, args)
             if run.every(100):
                 run.log(logs)
             run.end_iteration(agent.act)  # evaluate, save, stop on a signal

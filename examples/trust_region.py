@@ -6,7 +6,6 @@ The task has one state, and pays −(a − 0.3)². The policy is N(μ, σ²) wit
 training, so that the true region and its model differ enough to see.
 """
 
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +14,6 @@ import torch
 import tyro
 from torch import Tensor, nn
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # the scripts, in a clone that is not installed
 import trpo
 from common import harness
 

@@ -5,14 +5,12 @@
 The actor is fitted to a curve, with dropout and without, and RND's predictors see the same states.
 """
 
-import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
 import tyro
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # the scripts, in a clone that is not installed
 import td3_uncertainty as td3
 from common import harness
 
@@ -25,8 +23,7 @@ def fit(obs: torch.Tensor, actions: torch.Tensor, args: td3.Args) -> td3.Agent:
     pairs = torch.cat([obs, actions], dim=1)
     optimizer = torch.optim.Adam([weight for weight in agent.parameters() if weight.requires_grad], 2e-3)
     for _ in range(1000):
-        agent.redraw_masks()
-        fit_loss = (agent.actor_dropout(agent.actor, obs) - actions).square().mean()
+        fit_loss = (td3.with_dropout(agent.actor, obs, agent.dropout) - actions).square().mean()
         imitation_loss, _ = td3.rnd_loss(agent.rnd, obs, pairs)
         optimizer.zero_grad()
         (fit_loss + imitation_loss).backward()
@@ -53,7 +50,7 @@ def main(out: Path = Path("uncertainty_bands.png")) -> None:
         agent = fit(observed(seen), actions, args)
         posterior = td3.Posterior(agent, args)
         posterior.redraw_masks()
-        samples = posterior(actor=obs)["actor"][..., 0]  # (K, states)
+        samples = posterior(posterior.snapshot.actor, obs)[..., 0]  # (K, states)
         middle.plot(states, samples.std(0), color=colour, label=f"trained with{'' if dropout else 'out'} dropout")
     errors = td3.rnd_errors(agent.rnd, obs, torch.cat([obs, agent.actor(obs)], dim=1))
 
@@ -65,7 +62,7 @@ def main(out: Path = Path("uncertainty_bands.png")) -> None:
         ylabel="action", ylim=(-1.5, 1.05), title="What a network does not know: the data are in the grey stretches"
     )
     top.legend(frameon=False, loc="lower center", ncols=3)
-    middle.set(ylabel="spread of the samples", ylim=(0, None))
+    middle.set(ylabel="standard deviation", ylim=(0, None))
     middle.legend(frameon=False)
     bottom.plot(states, errors[:, 0], color="#D55E00")
     bottom.set(xlabel="state", ylabel="RND error")

@@ -43,7 +43,7 @@ def test_a_sweep_survives_a_failure_resumes_and_skips(monkeypatch, capsys):
     args = sweep.Args((ROOT / "ga_eps.py",), ("toy_envs:Toy-v0",), (4,), variants, " ".join(words(flags)), Path("out"))
     folder = sweep.plan(args)[1].folder
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # a broken run, with a checkpoint
-        patch.setattr("common.harness.run.Run.evaluation_due", lambda run: 1 / (run.step < 60) and run.every(32))
+        patch.setattr("common.harness.runs.run.Run.evaluation_due", lambda run: 1 / (run.step < 60) and run.every(32))
         train("ga_eps", folder, seed=4)
     assert sweep.main(args) == 1
     out = capsys.readouterr().out

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from common.harness.checkpoint import load_checkpoint, save_checkpoint
+from common.harness.runs.checkpoint import load_checkpoint, save_checkpoint
 from common.harness.errors import TrainingError
 
 

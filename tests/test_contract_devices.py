@@ -29,9 +29,9 @@ from helpers import (
 )
 
 from common.harness import RunArgs, compiled, resolve
-from common.harness._progress import Progress
+from common.harness.runs.journal import Progress
 from common.harness.device import pick_device
-from common.harness.run import Run
+from common.harness.runs.run import Run
 
 PURE = {"ppo_kwng": "descent_direction", "ppo_kl": "ppo_loss", "trpo": "critic_loss", "ga_eps": "forward"}
 PURE |= {"td3_uncertainty": "critic_loss", "ddpg_replay": "critic_loss"}
@@ -161,7 +161,7 @@ def test_a_run_compiles_unasked_only_if_it_is_long_and_keeps_its_choice(name):
 def test_the_pace_and_the_time_left_ignore_the_compile(monkeypatch, capsys):
     now = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    monkeypatch.setattr("common.harness._compile._seconds_compiling", 0.0)
+    monkeypatch.setattr("common.harness.compiling._seconds_compiling", 0.0)
     monkeypatch.setattr(torch, "compile", lambda function, **_: now.insert(0, now[0] + 100) or function)
     progress = Progress(1000, 10_000)
     compiled(int, enabled=True)()

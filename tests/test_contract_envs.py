@@ -79,7 +79,7 @@ def test_the_environments_own_exception_comes_through(name):
 
 @each_kind
 def test_no_time_limit_means_the_step_cap(name, monkeypatch):
-    monkeypatch.setattr("common.harness.env.STEP_CAP", 11)
+    monkeypatch.setattr("common.harness.envs.making.STEP_CAP", 11)
     folder = train(name, "run", {"length": None, "reward": 1})
     assert set(table(folder / "episodes.tsv")["length"]) == {11} and final_return(folder) == 11
 
@@ -96,7 +96,7 @@ def test_every_episode_is_logged_with_its_own_raw_return(name):
 
 @each_script
 def test_the_loaded_agent_is_the_trained_one(name, monkeypatch):
-    calls = spy(monkeypatch, load("common.harness.run"), "evaluate")
+    calls = spy(monkeypatch, load("common.harness.runs.run"), "evaluate")
     folder = train(name, "run", {"offset": 1000}, **BRIEF)
     trained_act, obs = calls[-1][0][0], np.float32([[1001, 1000.5, 1010], [1003, 1000.1, 1011]])
     np.testing.assert_array_equal(load(name).load_agent(folder).act(obs), trained_act(obs))
@@ -126,7 +126,7 @@ def test_actions_use_each_dimensions_own_range(name):
 @one_script
 def test_a_failing_evaluation_loses_no_training(name, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("common.harness.run.evaluate", lambda *_: 1 / 0)
+        patch.setattr("common.harness.runs.run.evaluate", lambda *_: 1 / 0)
         train(name, "run", eval_every=0, checkpoint_every=0)
     assert np.mean(play(name, "run", episodes=2)) == final_return(undisturbed(name))
 

@@ -37,10 +37,10 @@ from helpers import (
     wait_for,
 )
 
-from common.harness.checkpoint import load_checkpoint
+from common.harness.runs.checkpoint import load_checkpoint
 from common.harness.errors import TrainingError, UsageError
-from common.harness.folder import resume_command
-from common.harness.run import Run
+from common.harness.runs.folder import resume_command
+from common.harness.runs.run import Run
 from common.logger import Logger
 
 ROWS = Logger.rows

@@ -34,7 +34,7 @@ from helpers import (
     words,
 )
 
-from common.harness.run import Run
+from common.harness.runs.run import Run
 
 
 @one_script

@@ -5,7 +5,7 @@ from helpers import final_return, saved, table, train
 from torch.distributions import MultivariateNormal, TanhTransform, TransformedDistribution
 
 import ddpg_replay as ddpg
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 
 NAME = "ddpg_replay"
 

@@ -27,7 +27,7 @@ from helpers import (
 from torch.nn import functional
 
 import ga_eps as ga
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 
 NAME = "ga_eps"
 
@@ -239,7 +239,7 @@ def cluster():
     pytest.importorskip("ray")
     private = dict.fromkeys(["http_proxy", "https_proxy"], "http://127.0.0.1:9") | {"no_proxy": "127.0.0.1,localhost"}
     private |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    program = "from common.harness.cluster import ray_session\nwith ray_session('local', 2) as ray:\n"
+    program = "from common.harness.tools.cluster import ray_session\nwith ray_session('local', 2) as ray:\n"
     program += "    print(ray.get_runtime_context().gcs_address, flush=True), open(0).read()"
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     with subprocess.Popen([sys.executable, "-c", program], env=ENVIRON | private, **pipes) as head:

@@ -30,7 +30,7 @@ from helpers import (
 )
 
 from common.harness import TrainingError, UsageError
-from common.harness.checkpoint import load_checkpoint, save_checkpoint
+from common.harness.runs.checkpoint import load_checkpoint, save_checkpoint
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
@@ -63,7 +63,7 @@ def test_a_signal_in_an_evaluation_saves_at_once_and_a_resume_repeats_it(name, n
 
     flags = dict(checkpoint_every=0, eval_every=eval_every)
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr("common.harness.run.evaluate", lambda *args: (at_step(3, interrupt), real(*args)))
+        patch.setattr("common.harness.runs.run.evaluate", lambda *args: (at_step(3, interrupt), real(*args)))
         train(name, "run", **flags)
     assert stop.value.code == 128 + numbers[0] and not later_steps and saved("run")["step"] >= 32
     assert_same_run(resume(name, "run"), train(name, "whole", **flags))

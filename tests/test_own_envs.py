@@ -235,7 +235,7 @@ def test_wandb_gets_its_project_and_hears_of_a_crash(monkeypatch):
             define_metric=lambda *_, **__: 0, log=len, finish=lambda exit_code: calls.append(exit_code)
         )
 
-    monkeypatch.setattr("common.harness._journal.import_extra", lambda *_: SimpleNamespace(init=init, run=None))
+    monkeypatch.setattr("common.harness.runs.journal.import_extra", lambda *_: SimpleNamespace(init=init, run=None))
     train("trpo", "good", track=True, wandb_project_name="gaits", wandb_entity="lab")
     with pytest.raises(TrainingError):
         train("trpo", "bad", {"fault": "reward"}, track=True)
@@ -246,7 +246,7 @@ def test_wandb_gets_its_project_and_hears_of_a_crash(monkeypatch):
 def test_a_callers_own_wandb_run_gets_the_metrics_and_stays_open(fault, monkeypatch):
     points, finished = [], []
     own = SimpleNamespace(define_metric=lambda *_, **__: 0, log=points.append, finish=lambda **_: finished.append(1))
-    monkeypatch.setattr("common.harness._journal.import_extra", lambda *_: SimpleNamespace(run=own))
+    monkeypatch.setattr("common.harness.runs.journal.import_extra", lambda *_: SimpleNamespace(run=own))
     with pytest.raises(TrainingError) if fault else contextlib.nullcontext():
         train("trpo", "run", {"fault": fault}, track=True)
     assert points and not finished

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from helpers import ENVIRON, finish, launch, tiny, train
 
-from common.harness.env import make_env
+from common.harness.envs.making import make_env
 from common.harness.errors import UsageError
 from common.harness.flags import RunArgs
-from common.harness.play import check_rendering, evaluate
+from common.harness.runs.evaluation import check_rendering, evaluate
 
 HEADLESS = {key: value for key, value in ENVIRON.items() if key not in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")}
 
@@ -18,7 +18,7 @@ def test_short_and_long_episodes_count_equally(monkeypatch):
     env = make_env(args)
     reset = env.reset
     env.reset = lambda seed: (setattr(env.unwrapped, "length", next(lengths)), reset(seed=seed))[1]
-    monkeypatch.setattr("common.harness.play.make_env", lambda *_: env)
+    monkeypatch.setattr("common.harness.runs.evaluation.make_env", lambda *_: env)
     assert np.mean(evaluate(lambda obs: np.zeros((1, 2)), env.sizes, args, Path(), 0)) == 50.5
 
 

@@ -44,7 +44,7 @@ def best(folder):
 @each_kind
 def test_best_is_the_agent_of_the_best_evaluation(name, monkeypatch):
     real, bonuses = load("common.run").evaluate, iter([10, 30, 20, 20])
-    monkeypatch.setattr("common.harness.run.evaluate", lambda *args: np.add(real(*args), next(bonuses)))
+    monkeypatch.setattr("common.harness.runs.run.evaluate", lambda *args: np.add(real(*args), next(bonuses)))
     evaluations = table(train(name, "run", total_timesteps=110) / "eval.tsv")
     assert best("run")["step"] == evaluations["step"][1] and best("run")["state"].keys() <= {"agent", "scaler"}
     assert np.mean(play(name, "run/best.pt", episodes=2)) == pytest.approx(evaluations["mean_return"][1] - 30)
@@ -55,7 +55,7 @@ def test_best_is_the_agent_of_the_best_evaluation(name, monkeypatch):
 @one_script
 def test_best_follows_the_checkpoint_through_a_crash(name, monkeypatch):
     real = load("common.run").evaluate
-    monkeypatch.setattr("common.harness.run.evaluate", lambda *args: np.add(real(*args), -abs(args[4] - 82)))
+    monkeypatch.setattr("common.harness.runs.run.evaluate", lambda *args: np.add(real(*args), -abs(args[4] - 82)))
     flags = dict(checkpoint_every=48, eval_every=16, total_timesteps=160)
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Run, "evaluation_due", lambda run: crash() if run.step > 95 else run.every(16))

@@ -7,7 +7,7 @@ from torch import distributions
 
 import ppo_kl
 import trpo
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 
 
 @pytest.mark.parametrize("script", [ppo_kl, trpo])

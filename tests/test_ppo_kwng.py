@@ -9,7 +9,7 @@ from torch.nn.utils import parameters_to_vector
 
 import ppo_kwng as k
 from common.features import RandomFeatures
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 
 DOUBLE = dict(dtype=torch.float64)
 

@@ -17,7 +17,7 @@ import td3_uncertainty
 import trpo
 from common import harness
 from common.gae import gae
-from common.harness._workers import shares
+from common.harness.envs.workers import shares
 from common.logger import Logger
 from common.stats import RunningStats
 

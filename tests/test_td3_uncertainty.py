@@ -8,7 +8,7 @@ from helpers import Crash, at_step, crash, final_return, resume, saved, scalars,
 from torch.nn.utils import parameters_to_vector
 
 import td3_uncertainty as td3
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 
 NAME, SIZES = "td3_uncertainty", Sizes((3,), 2, low=(-1, 10), high=(1, 20))
 

@@ -7,7 +7,7 @@ from torch import distributions
 from torch.nn.utils import parameters_to_vector
 
 import trpo
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 
 
 def reference(policy, discrete):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from helpers import resume, table, train
 
-from common.harness.checkpoint import portable
+from common.harness.runs.checkpoint import portable
 from common.harness.flags import VectorArgs
-from common.harness.vector import Envs
+from common.harness.envs.vector import Envs
 
 
 def toy(seed=1, **kwargs):
@@ -32,7 +32,7 @@ def test_discrete_actions_count_from_start_and_box_actions_are_clipped():
 
 
 def test_an_episode_too_long_to_replay_starts_afresh(monkeypatch, capsys):
-    monkeypatch.setattr("common.harness.vector._REPLAY_LIMIT", 2)
+    monkeypatch.setattr("common.harness.envs.vector._REPLAY_LIMIT", 2)
     with toy(constant=True) as envs, toy(constant=True) as resumed:
         for _ in range(3):
             envs.step(np.zeros((2, 2)))

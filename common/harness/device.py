@@ -1,16 +1,20 @@
-"""The device that the maths runs on: choosing it, its memory, and copies from it."""
+"""The machine: the device that the maths runs on, and the cores and memory that a container or a scheduler allows."""
 
+import math
+import os
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from common.harness._compile import compiled  # noqa: F401 (released here, like the next three)
-from common.harness._machine import usable_memory
-from common.harness._random import get_random_state, seed_everything, set_random_state  # noqa: F401
 from common.harness.errors import UsageError, say
 from common.harness.flags import RunArgs
+
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def pick_device(args: RunArgs) -> torch.device:
@@ -59,3 +63,34 @@ def require_memory(size: int, device: torch.device, what: str, cure: str) -> Non
     limit = torch.cuda.mem_get_info(device.index)[0] if device.type == "cuda" else usable_memory()
     if size > limit:
         raise UsageError(f"{what} needs {size / 1e9:,.1f} GB and {device} has {limit / 1e9:,.1f} GB: {cure}")
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([cores, *(max(1, quota // period) for quota, period in quotas if quota > 0)])
+
+
+def usable_memory() -> float:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
+    return min([installed, *(size for (size,) in limits)])
+
+
+def _limits(controller: str, *names: str) -> list[list[int]]:
+    """The numbers in these files, for this process's cgroup and each above it. Version 2 has the controller ""."""
+    found = []
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in [own, *own.parents] if controller in controllers.split(",") else ():
+            with suppress(OSError, ValueError):  # a group that is not shown here, or "max"
+                text = " ".join((_GROUPS / controller / group / name).read_text() for name in names)
+                found.append([int(word) for word in text.split()])
+    return found
+
+
+def out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, OSError | RuntimeError) and "allocate memory" in str(error)

@@ -1,4 +1,4 @@
-"""The global random generators: Python's, numpy's and torch's."""
+"""Seeds, and the global random generators: Python's, numpy's and torch's."""
 
 import random
 from typing import Any
@@ -27,3 +27,8 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["cpu"].clone())
     if device.type != "cpu" and device.type in state:
         getattr(torch, device.type).set_rng_state(state[device.type].clone(), device)
+
+
+def derive_seed(*numbers: int) -> int:
+    """One seed from several numbers, such as (run seed, environment, episode)."""
+    return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0] >> 1)

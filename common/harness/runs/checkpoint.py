@@ -2,8 +2,6 @@
 
 import copy
 import errno
-import json
-import math
 import os
 import zipfile
 from functools import lru_cache
@@ -13,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.harness._files import atomic
-from common.harness._machine import out_of_memory
+from common.harness.device import out_of_memory
 from common.harness.errors import TrainingError, UsageError
+from common.harness.files import atomic
 
 FORMAT = 1
 
@@ -54,7 +52,7 @@ def save_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
     """The checkpoint in a run folder or file. Its tensors are mapped, so that a large buffer is not doubled."""
-    path = Path(path) if _names_a_checkpoint(path) else Path(path, "checkpoint.pt")
+    path = Path(path) if names_a_checkpoint(path) else Path(path, "checkpoint.pt")
     try:
         status = path.stat()
         _verify(path, (status.st_ino, status.st_size, status.st_ctime_ns))
@@ -75,11 +73,11 @@ def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
         ) from None
     if newer:
         raise UsageError(f"{path} has format {checkpoint['format']}, newer than our {FORMAT}: upgrade readable-rl")
-    _check_algorithm(path, checkpoint["algorithm"], algorithm)
+    check_algorithm(path, checkpoint["algorithm"], algorithm)
     return checkpoint
 
 
-def _names_a_checkpoint(path: str | Path) -> bool:
+def names_a_checkpoint(path: str | Path) -> bool:
     """Whether this is a file, or a missing `.pt` one, and so not a run folder."""
     return os.path.isfile(path) or (Path(path).suffix == ".pt" and not os.path.isdir(path))
 
@@ -103,26 +101,6 @@ def load_weights(target: Any, state: Any) -> None:
         raise UsageError(f"the saved {name} does not fit this script's: use the script in the run folder") from None
 
 
-def read_flags(folder: Path, algorithm: str, required: bool) -> dict[str, Any] | None:
-    """A run's saved flags: from its checkpoint, or from args.json if it died before the first one."""
-    path = folder / "args.json"
-    try:
-        if required or (folder.suffix == ".pt" and _names_a_checkpoint(folder)) or (folder / "checkpoint.pt").exists():
-            checkpoint = load_checkpoint(folder, algorithm)
-            # A run that was saved without --raw-frames prepared the frames of ALE/ ids, and no others.
-            has_frames = math.prod(checkpoint["sizes"]["obs_shape"]) >= 36 * 36
-            return {"raw_frames": has_frames and "ALE/" not in checkpoint["args"]["env_id"], **checkpoint["args"]}
-        if not path.exists():
-            return None
-        record = json.loads(path.read_text(encoding="utf-8"))
-        _check_algorithm(path, record["algorithm"], algorithm)
-        return dict(record["args"])
-    except OSError as error:
-        raise UsageError(f"cannot read {error.filename} ({error.strerror}): check its permissions") from None
-    except (ValueError, KeyError, TypeError):
-        raise UsageError(f"{path} is damaged or not ours, and there is no checkpoint: use another folder") from None
-
-
-def _check_algorithm(path: Path, found: str, expected: str) -> None:
+def check_algorithm(path: Path, found: str, expected: str) -> None:
     if found != expected:
         raise UsageError(f"{path} belongs to {found}, not to {expected}: open it with {found}.py")

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.harness._files import atomic, require_new_file
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 from common.harness.errors import UsageError, import_extra, say
+from common.harness.files import atomic, require_new_file
 
 
 class _Policy(torch.nn.Module):
@@ -30,7 +30,7 @@ class _Policy(torch.nn.Module):
             return actions
         actions = actions.double()
         if self.sizes.bounded:
-            middle, radius = map(torch.tensor, self.sizes._middle_and_radius)
+            middle, radius = map(torch.tensor, self.sizes.middle_and_radius)
             actions = middle + radius * actions
         low, high = (torch.tensor(bound, dtype=torch.float64) for bound in (self.sizes.low, self.sizes.high))
         return actions.maximum(low).minimum(high).float()

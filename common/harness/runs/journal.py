@@ -5,13 +5,15 @@ import math
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
+from statistics import fmean
 from typing import Any, SupportsFloat
 
 import torch
+from tqdm import tqdm
 
-from common.harness._progress import Progress
+from common.harness.compiling import working_clock
 from common.harness.device import to_host
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 from common.harness.errors import TrainingError, import_extra, say
 from common.harness.flags import RunArgs, note_idle
 from common.logger import Episode, Logger
@@ -29,6 +31,43 @@ def describe_network(sizes: Sizes, kind: str) -> str:
     network = f"CNN on {'×'.join(map(str, sizes.obs_shape))}" if sizes.image else f"{kind} on {inputs}"
     actions = f"{sizes.act_dim:,} {'discrete' if sizes.discrete else 'continuous'} action"
     return f"Network: {network}, for {actions}{'s' * (sizes.act_dim > 1)}."
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # no thread that outlives the run
+
+
+class Progress:
+    """The progress bar, or a line every half minute where there is no terminal. Compiling counts in neither."""
+
+    def __init__(self, step: int, budget: int) -> None:
+        self.returns: deque[float] = deque(maxlen=20)
+        self._first_step, self._budget = step, budget
+        self._started = self._said = working_clock()
+        layout = "{percentage:3.0f}%|{bar}| {desc}"  # tqdm's own pace would count the compile
+        self._bar = _Bar(total=budget, initial=step, bar_format=layout, disable=None)
+
+    def pace(self, step: int) -> float:
+        """Steps per second since this process took up the run."""
+        return (step - self._first_step) / max(working_clock() - self._started, 1e-6)
+
+    def show(self, step: int) -> None:
+        now = working_clock()
+        if now < self._said + (30 if self._bar.disable else 0.1) and (self._bar.disable or step < self._budget):
+            return
+        self._said = now
+        pace = self.pace(step)
+        left = tqdm.format_interval(max(0, self._budget - step) / pace)
+        recent = f"return {fmean(self.returns):,.1f}" if self.returns else "no episode finished yet"
+        line = f"step {step:,} of {self._budget:,}, {pace:,.0f}/s, {left} left, {recent}"
+        if self._bar.disable:
+            say(line)
+        else:
+            self._bar.n = min(step, self._budget)
+            self._bar.set_description_str(line)
+
+    def close(self) -> None:
+        self._bar.close()
 
 
 class Journal:
@@ -64,8 +103,7 @@ class Journal:
 
     def episodes(self, episodes: Iterable[Episode], now: int) -> None:
         for episode in episodes:
-            step, env, total, length = episode
-            info = getattr(episode, "info", {})
+            step, env, total, length, info = episode
             self.progress.returns.append(total)
             self.successes.append(info.get("is_success"))
             row = {"step": step, "env": env, "return": total, "length": length, "seconds": self.seconds}
@@ -85,7 +123,7 @@ class Journal:
         values = {tag: float(value) for tag, value in {**metrics, **to_host(there)}.items()}
         for tag, value in values.items():
             if tag.startswith("losses/") and not math.isfinite(value):
-                raise TrainingError(f"non-finite {tag} at step {step}: scale the rewards or lower the step size")
+                raise TrainingError(f"non-finite {tag} at step {step}: scale the rewards or lower the learning rate")
         if self._logged != step:
             self._logged, values["charts/SPS"] = step, self.progress.pace(step)
         self.logger.scalars(step, values)

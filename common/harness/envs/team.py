@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from common.harness._random import seed_everything
-from common.harness._workers import Crew, shares
-from common.harness.env import PlainEnv, derive_seed
+from common.harness.envs.making import PlainEnv
+from common.harness.envs.workers import Crew, shares
+from common.harness.seeds import derive_seed, seed_everything
 
 
 class Team:
@@ -28,7 +28,7 @@ class Team:
         seed: int | None = None,
         isolated: bool = False,
     ) -> None:
-        sizes, self._info_keys = model.sizes, model._info_keys
+        sizes, self.info_keys = model.sizes, model.info_keys
         obs_type = model.observation_space.dtype
         fields = [
             ("playing", bool),
@@ -37,7 +37,7 @@ class Team:
             ("reward", float),
             ("terminated", bool),
             ("truncated", bool),
-            ("info", float, (len(self._info_keys),)),  # what is logged of an episode's last, or NaN
+            ("info", float, (len(self.info_keys),)),  # what is logged of an episode's last, or NaN
             ("episode", np.int64),
             ("first_obs", obs_type, sizes.obs_shape),
         ]
@@ -62,7 +62,7 @@ class Team:
         return [self.board[name].copy() for name in ("obs", "reward", "terminated", "truncated")]
 
     def logged_info(self, row: int) -> dict[str, float]:
-        values = zip(self._info_keys, self.board["info"][row].tolist(), strict=True)
+        values = zip(self.info_keys, self.board["info"][row].tolist(), strict=True)
         return {key: value for key, value in values if not np.isnan(value)}
 
     def infos(self) -> list[dict[str, Any]]:
@@ -101,7 +101,7 @@ class _Share:
         obs, rewards, terminated, truncated = board["obs"], board["reward"], board["terminated"], board["truncated"]
         actions = self._envs[0].native_action(board["action"])
         for row in board["playing"].nonzero()[0].tolist():
-            outcome = self._envs[row]._step_native(actions[row])
+            outcome = self._envs[row].step_native(actions[row])
             obs[row], rewards[row], terminated[row], truncated[row], _ = outcome
             if outcome[2] or outcome[3]:
                 self._end_episode(row)
@@ -109,7 +109,7 @@ class _Share:
     def _end_episode(self, row: int) -> None:
         board, env = self._board, self._envs[row]
         info = env.logged_info()
-        board["info"][row] = [info.get(key, np.nan) for key in env._info_keys]
+        board["info"][row] = [info.get(key, np.nan) for key in env.info_keys]
         if self._seed is not None:
             board["episode"][row] += 1
             seed = derive_seed(self._seed, self._first + row, int(board["episode"][row]))

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from common.harness._workers import Crew, worthwhile_processes
-from common.harness.env import make_env
+from common.harness.envs.making import make_env
+from common.harness.envs.workers import Crew, worthwhile_processes
 from common.harness.errors import TrainingError, UsageError, import_extra
 from common.harness.flags import note_idle
 
@@ -92,7 +92,7 @@ def ray_session(address: str, cpus: int) -> Iterator[Any]:
         settings |= dead_end | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         workers = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in dead_end}
         workers["PYTHONPATH"] = os.pathsep.join(
-            [str(Path(__file__).resolve().parents[2]), os.environ.get("PYTHONPATH", "")]
+            [str(Path(__file__).resolve().parents[3]), os.environ.get("PYTHONPATH", "")]
         )
         options = dict(num_cpus=cpus, num_gpus=0, include_dashboard=False, runtime_env={"env_vars": workers})
     elif address != "auto":

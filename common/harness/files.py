@@ -32,16 +32,6 @@ def atomic(path: Path, instead: Path | None = None) -> Iterator[IO[bytes]]:
         temporary.unlink(missing_ok=True)
 
 
-def aside(path: Path) -> Path:
-    """A name that nothing reads or overwrites. TensorBoard would read any that has "tfevents" in it."""
-    return path.with_name(f"{path.name.replace('tfevents', 'cut')}.{time.time_ns() // 1000}.old")
-
-
-def set_aside(path: Path) -> None:
-    if path.exists():
-        path.replace(aside(path))
-
-
 def require_new_file(path: Path, flag: str, *suffixes: str) -> None:
     if path.suffix not in suffixes or os.path.exists(path) or not os.path.isdir(path.parent):
         raise UsageError(f"{flag} needs a new {' or '.join(suffixes)} file in a folder that exists, not {path}")

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from common.harness._machine import usable_cores
-from common.harness._random import seed_everything
-from common.harness._signals import handled_by
-from common.harness.env import PlainEnv, derive_seed
+from common.harness.device import usable_cores
+from common.harness.envs.making import PlainEnv
 from common.harness.errors import TrainingError, UsageError
 from common.harness.flags import RunArgs
+from common.harness.seeds import derive_seed, seed_everything
+from common.harness.signals import handled_by
 
 _SPIN = 0.002  # seconds for which a process stays awake for a message: waking up costs as much as a MuJoCo step
 _PATIENCE = 5  # seconds that a worker has to close its environments
@@ -31,7 +31,7 @@ _PATIENCE = 5  # seconds that a worker has to close its environments
 def worthwhile_processes(args: RunArgs, model: PlainEnv, count: int) -> int:
     """How many processes should share `count` environments like `model`: one, unless more are safe and pay."""
     in_a_pool = multiprocessing.current_process().daemon  # whose members may have no children
-    if sys.platform != "linux" or in_a_pool or not model._is_stock_simulator:
+    if sys.platform != "linux" or in_a_pool or not model.is_stock_simulator:
         return 1
     return args.env_workers or max(1, min(usable_cores(), count // 2))  # one environment does not repay its messages
 

@@ -7,14 +7,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from common.harness._export import export
-from common.harness.checkpoint import load_checkpoint, load_weights
 from common.harness.device import pick_device
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 from common.harness.errors import exit_status
-from common.harness.flags import RunArgs, note_idle, parse, resolve, restore
-from common.harness.folder import note_other_code
-from common.harness.play import play_episodes
+from common.harness.flags import RunArgs, note_idle, parse
+from common.harness.runs.checkpoint import load_checkpoint, load_weights
+from common.harness.runs.record import note_other_code
+from common.harness.runs.saved_flags import resolve, restore
+from common.harness.runs.upgrade import upgrade
+from common.harness.tools.export import export
+from common.harness.tools.play import play_episodes
 
 _Args = TypeVar("_Args", bound=RunArgs)
 _Agent = TypeVar("_Agent", bound=torch.nn.Module)
@@ -36,7 +38,7 @@ def load_agent(
     agent_class: Callable[[Sizes, _Args], _Agent], args_class: type[_Args], algorithm: str, folder: str | Path
 ) -> _Agent:
     """The agent of a run folder or checkpoint file, on the CPU."""
-    checkpoint = load_checkpoint(folder, algorithm)
+    checkpoint = upgrade(load_checkpoint(folder, algorithm), args_class)
     agent = agent_class(Sizes(**checkpoint["sizes"]), restore(args_class, checkpoint["args"]))
     load_weights(agent, checkpoint["state"]["agent"])
     return agent

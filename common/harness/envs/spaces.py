@@ -1,18 +1,80 @@
-"""Observations as the networks take them: which are images, and the batches that `act` accepts."""
+"""Observations and actions as the networks see them."""
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from dataclasses import dataclass
+from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from common.harness._contract import describe
+from common.harness.envs.contract import describe
 from common.harness.errors import UsageError
 
 _SMALLEST_IMAGE = 36  # the side below which the Nature CNN has no output
 _Act = TypeVar("_Act", bound=Callable[..., np.ndarray])
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """All that a network needs to know of an environment."""
+
+    obs_shape: tuple[int, ...]  # (features,), or (channels, height, width) for uint8 images
+    act_dim: int  # action dimensions, or the number of discrete actions
+    discrete: bool = False
+    low: tuple[float, ...] = ()  # the bounds of each action dimension
+    high: tuple[float, ...] = ()
+
+    @property
+    def obs_dim(self) -> int:
+        return math.prod(self.obs_shape)
+
+    @property
+    def image(self) -> bool:
+        return len(self.obs_shape) == 3
+
+    @cached_property
+    def bounded(self) -> bool:
+        """Whether actions can be squashed into the bounds. Bounds like float32's maximum stand for none."""
+        return not self.discrete and all(abs(bound) < 1e30 for bound in self.low + self.high)
+
+    def stretch(self, actions: np.ndarray) -> np.ndarray:
+        """Actions in [−1, 1] as actions in each dimension's bounds. Discrete and unbounded ones stay as they are."""
+        if not self.bounded:
+            return actions
+        middle, radius = self.middle_and_radius
+        return middle + radius * actions
+
+    def in_words(self) -> str:
+        shape = "×".join(map(str, self.obs_shape))
+        actions = f"{self.act_dim} discrete actions" if self.discrete else f"actions from {self.low} to {self.high}"
+        return f"observations of size {shape} and {actions}"
+
+    @cached_property
+    def middle_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
+        low, high = np.array(self.low), np.array(self.high)
+        return (high + low) / 2, (high - low) / 2
+
+
+class Bounds(torch.nn.Module):
+    """The networks' actions live in [−1, 1]; the buffer's and the environment's in each dimension's own bounds."""
+
+    middle: Tensor
+    radius: Tensor
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        for name, value in zip(("middle", "radius"), sizes.middle_and_radius, strict=True):
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float32))
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        return self.middle + self.radius * actions
+
+    def to_unit(self, actions: Tensor) -> Tensor:
+        return (actions - self.middle) / self.radius.clamp(min=1e-12)  # a dimension may be fixed
 
 
 def channels_first(picture: np.ndarray) -> np.ndarray:

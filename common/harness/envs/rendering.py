@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from common.harness.env import make_env
+from common.harness.envs.making import make_env
 from common.harness.errors import UsageError, import_extra
 from common.harness.flags import RunArgs
 

@@ -1,4 +1,4 @@
-"""Gymnasium's contract: an environment that breaks it gets a line with what it declared and what it gave."""
+"""Gymnasium's contract: an environment that breaks it is refused, with what it declared and what it gave."""
 
 import re
 import reprlib
@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
-from common.harness.errors import UsageError
+from common.harness.errors import TrainingError, UsageError
 
 _RESULTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 
@@ -66,3 +67,10 @@ class _CheckedStep(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         return checked(self._id, "step", self.env.step(action))
+
+
+def require_finite(where: str, **arrays: np.ndarray | float) -> None:
+    for name, array in arrays.items():
+        if np.count_nonzero(np.isfinite(array)) < np.size(array):
+            cause = "the policy has diverged" if name == "action" else "check the environment"
+            raise TrainingError(f"non-finite {name} {where}: {cause}")

@@ -10,65 +10,22 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from common.harness import _atari
-from common.harness._contract import breach, checked, checked_reset, declared_space, guard_time_limits
-from common.harness._notices import FirstSteps, as_pixels
-from common.harness._observations import channels_first, image_shape
-from common.harness.errors import TrainingError, UsageError, say, say_once
+from common.harness.envs import atari
+from common.harness.envs.contract import breach, checked, checked_reset, declared_space, guard_time_limits
+from common.harness.envs.notices import FirstSteps, as_pixels
+from common.harness.envs.spaces import Sizes, channels_first, image_shape
+from common.harness.errors import UsageError, say, say_once
 from common.harness.flags import RunArgs
 
 STEP_CAP = 10_000  # the time limit of an environment that has none, so that every episode ends
 _MOST_COMBINATIONS = 4096  # of MultiDiscrete or MultiBinary actions: a policy has an output for each
 _STOCK_SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.", "ale_py.")
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """All that a network needs to know of an environment."""
-
-    obs_shape: tuple[int, ...]  # (features,), or (channels, height, width) for uint8 images
-    act_dim: int  # action dimensions, or the number of discrete actions
-    discrete: bool = False
-    low: tuple[float, ...] = ()  # the bounds of each action dimension
-    high: tuple[float, ...] = ()
-
-    @property
-    def obs_dim(self) -> int:
-        return math.prod(self.obs_shape)
-
-    @property
-    def image(self) -> bool:
-        return len(self.obs_shape) == 3
-
-    @cached_property
-    def bounded(self) -> bool:
-        """Whether actions can be squashed into the bounds. Bounds like float32's maximum stand for none."""
-        return not self.discrete and all(abs(bound) < 1e30 for bound in self.low + self.high)
-
-    def stretch(self, actions: np.ndarray) -> np.ndarray:
-        """Actions in [−1, 1] as actions in each dimension's bounds. Discrete and unbounded ones stay as they are."""
-        if not self.bounded:
-            return actions
-        middle, radius = self._middle_and_radius
-        return middle + radius * actions
-
-    def _in_words(self) -> str:
-        shape = "×".join(map(str, self.obs_shape))
-        actions = f"{self.act_dim} discrete actions" if self.discrete else f"actions from {self.low} to {self.high}"
-        return f"observations of size {shape} and {actions}"
-
-    @cached_property
-    def _middle_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
-        low, high = np.array(self.low), np.array(self.high)
-        return (high + low) / 2, (high - low) / 2
 
 
 class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
@@ -78,7 +35,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         super().__init__(env)
         self._id = env_id
         self._logged = args.log_info if args else ()
-        self._info_keys = tuple(dict.fromkeys(("is_success", *self._logged)))
+        self.info_keys = tuple(dict.fromkeys(("is_success", *self._logged)))
         self._info: dict[str, Any] = {}  # of the last step
         self._seen = declared_space(env, env_id, "observation_space")
         self._actions: Any = declared_space(env, env_id, "action_space")
@@ -88,7 +45,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         obs_shape = image or (_flat_size(self._seen, env_id),)
         self.observation_space = Box(0, 255, image, np.uint8) if image else Box(-np.inf, np.inf, obs_shape, np.float32)
 
-        self._first_steps = FirstSteps(env, env_id, flattened=not (image or self._is_stock_simulator))
+        self._first_steps = FirstSteps(env, env_id, flattened=not (image or self.is_stock_simulator))
         self._choices = _choices(self._actions, env_id)
         if self._choices:
             self.sizes = Sizes(obs_shape, math.prod(self._choices), discrete=True)
@@ -105,9 +62,9 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         return self._observation(obs), info if isinstance(info, dict) else {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        return self._step_native(self.native_action(action))
+        return self.step_native(self.native_action(action))
 
-    def _step_native(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step_native(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = checked(self._id, "step", self.env.step(action))
         if not isinstance(reward, float):
             reward = self._one_number("reward", reward)
@@ -137,7 +94,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
     def logged_info(self, info: dict[str, Any] | None = None) -> dict[str, float]:
         """`is_success` and the values that --log-info names, from `info` or else from the last step's."""
         info = self._info if info is None else info
-        numbers = {key: _number(info.get(key)) for key in self._info_keys}
+        numbers = {key: _number(info.get(key)) for key in self.info_keys}
         if numbers["is_success"] is not None and math.isnan(numbers["is_success"]):
             numbers["is_success"] = 0.0
         for key in self._logged:
@@ -147,7 +104,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         return {key: number for key, number in numbers.items() if number is not None}
 
     @property
-    def _is_stock_simulator(self) -> bool:
+    def is_stock_simulator(self) -> bool:
         """Whether copies are known to be independent and safe to fork, and slow enough to be worth a second core."""
         maker = self.unwrapped.spec and self.unwrapped.spec.entry_point
         return isinstance(maker, str) and maker.startswith(_STOCK_SIMULATORS) and self.render_mode is None
@@ -210,8 +167,8 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
     env = _gym_make(args.env_id, args.max_episode_steps or None, kwargs)
     try:
         limit = args.max_episode_steps or (env.spec and env.spec.max_episode_steps)
-        if not args.raw_frames and _atari.shows_raw_frames(env):
-            env = gym.wrappers.TimeLimit(_atari.preprocess(env, kwargs.get("frameskip")), limit or _atari.TIME_LIMIT)
+        if not args.raw_frames and atari.shows_raw_frames(env):
+            env = gym.wrappers.TimeLimit(atari.preprocess(env, kwargs.get("frameskip")), limit or atari.TIME_LIMIT)
         elif not limit:
             env = gym.wrappers.TimeLimit(env, STEP_CAP)
         guard_time_limits(env, args.env_id)
@@ -222,7 +179,7 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
 
 
 def _gym_make(env_id: str, limit: int | None, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
-    _atari.register_games(env_id)
+    atari.register_games(env_id)
     if ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -268,15 +225,3 @@ def _without_mujocos_notice(env_id: str) -> Iterator[None]:
         yield
     finally:
         mujoco.set_mju_user_warning(before)
-
-
-def derive_seed(*numbers: int) -> int:
-    """One seed from several numbers, such as (run seed, environment, episode)."""
-    return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0] >> 1)
-
-
-def require_finite(where: str, **arrays: np.ndarray | float) -> None:
-    for name, array in arrays.items():
-        if np.count_nonzero(np.isfinite(array)) < np.size(array):
-            cause = "the policy has diverged" if name == "action" else "check the environment"
-            raise TrainingError(f"non-finite {name} {where}: {cause}")

@@ -5,7 +5,6 @@ import gzip
 import io
 import itertools
 import json
-import math
 import re
 import zipfile
 import zlib
@@ -17,18 +16,13 @@ from typing import TextIO
 
 import numpy as np
 
-from common.harness.env import Sizes
+from common.harness.envs.spaces import Sizes
 from common.harness.errors import UsageError, say
 
 _BLOCK = 4096  # rows in memory at a time
 _WORDS = {"true": "1", "false": "0", "": "nan", "na": "nan"}
 _SCALARS = ("r", "d")
 _ARRAYS = {"o": "observations", "a": "actions", "r": "rewards", "o2": "next_observations", "d": "terminated"}
-
-
-def announce_log(columns: int, steps: int) -> None:
-    megabytes = math.ceil((11 * columns + 25) * steps / 1e6)
-    say(f"experiences_log.txt will grow to about {megabytes:,} MB; --no-log-experiences drops it.")
 
 
 def read_experiences(

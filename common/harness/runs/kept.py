@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.harness.checkpoint import load_weights, portable
-from common.harness.env import make_env
+from common.harness.envs.making import make_env
 from common.harness.errors import TrainingError, say
 from common.harness.flags import RunArgs
+from common.harness.runs.checkpoint import load_weights, portable
 
 _WEIGHTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
@@ -19,7 +19,7 @@ def state_of(objects: Mapping[str, Any], step: int) -> dict[str, Any]:
     for name, kept in objects.items():
         state[name] = portable(kept if isinstance(kept, torch.Tensor) else kept.state_dict(), name)
         if isinstance(kept, _WEIGHTS) and not _finite(state[name]):
-            raise TrainingError(f"non-finite {name} at step {step}: scale the rewards or lower the step size")
+            raise TrainingError(f"non-finite {name} at step {step}: scale the rewards or lower the learning rate")
     return state
 
 
@@ -33,10 +33,20 @@ def load_state(objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         if state.get(name) is None:
             if isinstance(kept, torch.Tensor) or kept.state_dict():
                 say(f"The checkpoint has no `{name}`: it starts afresh.")
+        elif isinstance(kept, torch.optim.Optimizer):
+            load_weights(kept, _for_this_machine(state[name], kept))
         elif isinstance(kept, _WEIGHTS):
             load_weights(kept, state[name])
         else:
             kept.load_state_dict(state[name])
+
+
+def _for_this_machine(state: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Which kernels an optimizer runs, and whether its rate is a tensor, went with the device and the compiler."""
+    for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=False):
+        saved |= {key: own[key] for key in own.keys() & {"fused", "foreach", "capturable"}}
+        saved["lr"] = saved["lr"] if torch.is_tensor(own["lr"]) else float(saved["lr"])
+    return state
 
 
 def load_policy(agent: torch.nn.Module, scaler: torch.nn.Module | None, state: Mapping[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Environments: their spaces, making one, and stepping many."""

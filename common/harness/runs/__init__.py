@@ -1,0 +1,1 @@
+"""A training run: its folder, its checkpoints, its logs and its evaluations."""

@@ -1,0 +1,1 @@
+"""Around a run: the command line, play, export, experience logs and Ray."""
