@@ -82,13 +82,16 @@ class Args(harness.RunArgs):
     norm_obs: bool = True
     """normalise observations by statistics that the whole population shares"""
 
-    # Where the episodes are played. None of this changes the result.
+    # Where the episodes are played. At most, this changes the rounding.
     num_envs: Count = 64
     """the most episodes that a process plays side by side"""
     ray_address: str | None = None
     """play on Ray: local starts an instance; auto or HOST:PORT joins a cluster"""
     num_workers: Whole = 0
     """Ray workers, one core each; 0 is two for local, and every core of a cluster"""
+
+    cuda: bool = False
+    """use the GPU if there is one, and with it one process instead of every core"""
 
     # The task
     env_id: str = "Swimmer-v4"
@@ -130,9 +133,8 @@ def unpack(genomes: Tensor, shapes: list[tuple[int, int]]) -> list[Layer]:
     return layers
 
 
-def convolve(layers: list[Layer], images: Tensor) -> Tensor:
+def convolve(layers: list[Layer], maps: Tensor) -> Tensor:
     """Genome g's CNN on image g: (genomes, channels, rows, columns) -> the same, smaller."""
-    maps = images / 255
     for (weights, biases), (_, kernel, stride) in zip(layers, CONVOLUTIONS, strict=True):
         windows = maps.unfold(2, kernel, stride).unfold(3, kernel, stride)
         patches = windows.permute(0, 2, 3, 1, 4, 5).flatten(3)  # (genomes, rows, columns, channels·kernel²)
@@ -189,40 +191,48 @@ class Agent(nn.Module):
 
     def observe(self, obs: np.ndarray) -> Tensor:
         if self.sizes.image:
-            return torch.as_tensor(obs, device=self.genomes.device)
+            return self.sizes.pixels(torch.as_tensor(obs, device=self.genomes.device))
         if self.args.norm_obs:
             obs = self.obs_stats.normalize(obs, CLIP)
         return torch.as_tensor(obs, dtype=torch.float32, device=self.genomes.device)
 
-    def choose(self, outputs: np.ndarray, epsilon: float, generators: list[np.random.Generator]) -> np.ndarray:
+    def as_policy(self, outputs: Tensor, masks: Any) -> Tensor:
+        """Actions in [−1, 1]; or logits, (rows, parts, choices), which are `harness.ILLEGAL` where the mask says so."""
+        if not self.sizes.discrete:
+            return outputs.tanh()
+        return self.sizes.by_part(outputs, torch.as_tensor(masks, device=outputs.device) if self.sizes.masked else None)
+
+    def choose(self, policy: np.ndarray, epsilon: float, generators: list[np.random.Generator]) -> np.ndarray:
         """The greedy actions. A row that has a generator is noisy, and with probability ε uniformly random."""
-        count = self.sizes.act_dim
         discrete = self.sizes.discrete
-        actions = outputs.argmax(1) if discrete else np.tanh(outputs)
+        actions = policy.argmax(-1) if discrete else policy.copy()
         for row, generator in enumerate(generators):
             if epsilon and generator.random() < epsilon:
-                actions[row] = generator.integers(count) if discrete else generator.uniform(-1, 1, count)
+                draws = generator.uniform(-1, 1, policy[row].shape)
+                actions[row] = np.where(policy[row] > harness.ILLEGAL, draws, -2).argmax(-1) if discrete else draws
             elif not discrete:
-                actions[row] += generator.normal(0, self.args.action_noise, count)
+                actions[row] += generator.normal(0, self.args.action_noise, self.sizes.act_dim)
         return self.sizes.stretch(actions)
 
     @harness.any_batch
-    def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
+    def act(self, obs: np.ndarray, stochastic: bool = False, mask: np.ndarray | None = None) -> np.ndarray:
         """The champion's actions for a batch of raw observations."""
         champion = unpack(self.genomes[:1].expand(len(obs), -1), self.shapes)
-        outputs = forward(champion, self.observe(obs)).cpu().numpy()
+        policy = self.as_policy(forward(champion, self.observe(obs)), mask).cpu().numpy()
         generators = []
         if stochastic:
             generators = [np.random.default_rng(np.random.randint(2**31))] * len(obs)
-        return self.choose(outputs, epsilon_at(0, self.sizes, self.args), generators)
+        return self.choose(policy, epsilon_at(0, self.sizes, self.args), generators)
 
-    def for_export(self, obs: Tensor) -> Tensor:
+    def for_export(self, obs: Tensor, masks: Tensor | None = None) -> Tensor:
         """`act` in tensors alone, before the actions are stretched to the bounds: what --export writes."""
-        if self.args.norm_obs and not self.sizes.image:
+        if self.sizes.image:
+            obs = self.sizes.pixels(obs)
+        elif self.args.norm_obs:
             obs = self.obs_stats.normalize_tensor(obs, CLIP)
         champion = unpack(self.genomes[:1].expand(obs.shape[0], -1), self.shapes)
-        outputs = forward(champion, obs)
-        return outputs.argmax(1) if self.sizes.discrete else outputs.tanh()
+        policy = self.as_policy(forward(champion, obs), masks)
+        return policy.argmax(-1) if self.sizes.discrete else policy
 
 
 # ---- Breeding
@@ -298,14 +308,11 @@ class Outcome(NamedTuple):
     info: Mapping[str, float] = {}  # what is logged of the episode's last `info`
 
 
-def score(rewards: np.ndarray, seen: list[np.ndarray], novelty: float, args: Args) -> Outcome:
+def score(rewards: np.ndarray, seen: RunningStats, novelty: float, args: Args) -> Outcome:
     earned = rewards - args.survival_bonus
     times = np.arange(1, len(earned) + 1)
     fitness = {"return": earned.sum(), "accumulated": (times * earned).sum()}
-    moments = None
-    if seen:
-        moments = np.mean(seen, 0, dtype=np.float64), np.var(seen, 0, dtype=np.float64)
-    return Outcome(rewards.sum(), len(rewards), fitness, novelty, moments)
+    return Outcome(rewards.sum(), len(rewards), fitness, novelty, (seen.mean, seen.var) if seen.count else None)
 
 
 def epsilon_at(step: int, sizes: harness.Sizes, args: Args) -> float:
@@ -317,10 +324,10 @@ def epsilon_at(step: int, sizes: harness.Sizes, args: Args) -> float:
 
 
 def entropy(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(1, keepdims=True)
+    shifted = logits - logits.max(-1, keepdims=True)
     weights = np.exp(shifted)
-    total = weights.sum(1)
-    return np.log(total) - (weights * shifted).sum(1) / total
+    total = weights.sum(-1)
+    return np.log(total) - (weights * shifted).sum(-1) / total
 
 
 @dataclass
@@ -330,17 +337,21 @@ class Rollout:
     env: harness.PlainEnv
     obs: np.ndarray
     generator: np.random.Generator  # for its ε and its noise
-    seen: list[np.ndarray] = field(default_factory=list)
+    seen: RunningStats = field(default_factory=RunningStats)
+    uncounted: list[np.ndarray] = field(default_factory=list)  # observations, which join `seen` in blocks
     rewards: list[float] = field(default_factory=list)
     novelty: float = 0.0
     done: bool = False
 
     def step(self, action: np.ndarray) -> None:
         if not self.env.sizes.image:  # images have no statistics
-            self.seen.append(self.obs)
+            self.uncounted.append(self.obs)
         self.obs, reward, terminated, truncated, _ = self.env.step(action)
         self.rewards.append(reward)
         self.done = terminated or truncated
+        if self.uncounted and (self.done or len(self.uncounted) == 1000):
+            self.seen.update(np.array(self.uncounted))
+            self.uncounted.clear()
 
 
 class Player:
@@ -391,13 +402,14 @@ class Player:
         self, agent: Agent, layers: list[Layer], living: list[Rollout], epsilon: float, where: str
     ) -> None:
         obs = np.array([rollout.obs for rollout in living])
-        outputs = self.forward(layers, agent.observe(obs)).cpu().numpy()
-        harness.require_finite(where, observation=obs, action=outputs)
-        actions = agent.choose(outputs, epsilon, [rollout.generator for rollout in living])
+        masks = np.array([rollout.env.mask for rollout in living]) if agent.sizes.masked else None
+        policy = agent.as_policy(self.forward(layers, agent.observe(obs)), masks).cpu().numpy()
+        harness.require_finite(where, observation=obs, action=policy)
+        actions = agent.choose(policy, epsilon, [rollout.generator for rollout in living])
         for rollout, action in zip(living, actions, strict=True):
             rollout.step(action)
         if agent.sizes.discrete:
-            for rollout, novelty in zip(living, entropy(outputs).tolist(), strict=True):
+            for rollout, novelty in zip(living, entropy(policy).sum(1).tolist(), strict=True):
                 rollout.novelty += novelty
 
     def close(self) -> None:
@@ -463,7 +475,8 @@ def replace_parents(agent: Agent, children: list[Task], child_fitness: np.ndarra
 def rescale(agent: Agent, old_mean: np.ndarray, old_std: np.ndarray) -> None:
     """W′ = W·σ′/σ and b′ = b + ((μ′ − μ)/σ)·W in the first layer, so that each genome acts as when it was scored.
 
-    An input that was mostly clipped, as in large units or after being constant, cannot be kept so. What the genomes
+    The first generation has no statistics, σ = ∞, and sees only zeros. So its weights W′ are 0, in any units.
+    An input that was mostly clipped, as after being constant, cannot be kept so. What the genomes
     saw of it stayed within the clip, so its two factors do too; otherwise they would dwarf every mutation.
     """
     on_device = partial(torch.as_tensor, dtype=torch.float32, device=agent.genomes.device)

@@ -2,7 +2,7 @@
 
 Each rollout is reused for several epochs of minibatch steps. Two devices keep the policy near the one that collected
 it: the probability ratio is clipped, and the exact KL divergence is penalised with a weight β that adapts so that the
-divergence stays near a target. Either can be switched off. Actions may be Box or Discrete; images get a CNN.
+divergence stays near a target. Either can be switched off. Actions may be continuous or discrete; images get a CNN.
 
 Schulman, Wolski, Dhariwal, Radford and Klimov, Proximal Policy Optimization Algorithms (arXiv 1707.06347).
 
@@ -38,7 +38,7 @@ class Args(harness.VectorArgs):
     update_epochs: Count = 10
     """passes over each rollout"""
     norm_adv: bool = True
-    """standardise the advantages of each minibatch"""
+    """centre the advantages, and divide them by their running standard deviation"""
     clip: bool = True
     """clip the probability ratio"""
     clip_coef: Positive = 0.2
@@ -83,8 +83,8 @@ class Args(harness.VectorArgs):
     """the bound on a normalised observation"""
     norm_reward: bool = True
     """scale rewards by the standard deviation of the running discounted return"""
-    clip_reward: Positive = 10.0
-    """the bound on a scaled reward"""
+    clip_reward: Positive | None = None
+    """a bound on the scaled reward; it hides a rare large one"""
 
     # Networks
     hidden_size: Annotated[Count, AtMost(16_384)] = 64
@@ -150,13 +150,13 @@ class Gaussian:
 
 
 class Categorical:
-    """For Discrete actions. A policy is a (batch, act) tensor of logits."""
+    """One for each part of a discrete action. A policy is a (batch, parts, choices) tensor of logits."""
 
     @staticmethod
     def sample(policy: Tensor) -> Tensor:
         """The Gumbel-max trick, for which a GPU need not wait for the host."""
-        gumbel_noise = -(-torch.rand_like(policy).log()).log()
-        return (policy + gumbel_noise).argmax(-1)
+        uniform = torch.rand_like(policy).clamp(min=1e-30)  # a 0 would rule out even the only legal choice
+        return (policy - (-uniform.log()).log()).argmax(-1)
 
     @staticmethod
     def mode(policy: Tensor) -> Tensor:
@@ -164,18 +164,17 @@ class Categorical:
 
     @staticmethod
     def log_prob(policy: Tensor, actions: Tensor) -> Tensor:
-        log_probs = policy.log_softmax(-1)
-        return log_probs.gather(-1, actions[:, None]).squeeze(-1)
+        return policy.log_softmax(-1).gather(-1, actions[..., None]).sum((1, 2))
 
     @staticmethod
     def entropy(policy: Tensor) -> Tensor:
-        return -(policy.softmax(-1) * policy.log_softmax(-1)).sum(-1)
+        return -(policy.softmax(-1) * policy.log_softmax(-1)).sum((1, 2))
 
     @staticmethod
     def kl(old: Tensor, new: Tensor) -> Tensor:
         """KL(old‖new) = Σ p_old·log(p_old/p)"""
         log_ratios = old.log_softmax(-1) - new.log_softmax(-1)
-        return (old.softmax(-1) * log_ratios).sum(-1)
+        return (old.softmax(-1) * log_ratios).sum((1, 2))
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
@@ -196,11 +195,12 @@ def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequent
 class NatureCNN(nn.Module):
     """uint8 images (batch, channels, height, width) -> (batch, 512), as in Mnih et al. (2015)."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, sizes: harness.Sizes) -> None:
         super().__init__()
+        self.sizes = sizes
         gain = math.sqrt(2)
         self.layers = nn.Sequential(
-            orthogonal(nn.Conv2d(shape[0], 32, kernel_size=8, stride=4), gain),
+            orthogonal(nn.Conv2d(sizes.obs_shape[0], 32, kernel_size=8, stride=4), gain),
             nn.ReLU(),
             orthogonal(nn.Conv2d(32, 64, kernel_size=4, stride=2), gain),
             nn.ReLU(),
@@ -208,13 +208,13 @@ class NatureCNN(nn.Module):
             nn.ReLU(),
             nn.Flatten(),
         )
-        width = self.layers(torch.zeros(1, *shape)).numel()
+        width = self.layers(torch.zeros(1, *sizes.obs_shape)).numel()
         self.layers.append(orthogonal(nn.Linear(width, 512), gain))
         self.layers.append(nn.ReLU())
 
     def forward(self, images: Tensor) -> Tensor:
         # In chunks, so that a whole rollout never exists as floats.
-        return torch.cat([self.layers(chunk / 255) for chunk in images.split(256)])
+        return torch.cat([self.layers(self.sizes.pixels(chunk)) for chunk in images.split(256)])
 
 
 class FreeLogStd(nn.Module):
@@ -251,7 +251,7 @@ class Agent(nn.Module):
         self.clip_obs = args.clip_obs
         self.obs_stats = RunningStats(() if sizes.image else sizes.obs_shape)
         self.distribution = Categorical if sizes.discrete else Gaussian
-        self.encoder = NatureCNN(sizes.obs_shape) if sizes.image else nn.Identity()
+        self.encoder = NatureCNN(sizes) if sizes.image else nn.Identity()
 
         def head(outputs: int, gain: float) -> nn.Sequential:
             if sizes.image:
@@ -268,11 +268,15 @@ class Agent(nn.Module):
             self.actor.append(FreeLogStd(sizes.act_dim, args.init_log_std))
         self.critic = head(1, 1.0) if args.critic else None
 
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The policy, (batch, parameters), and V, (batch,), which is 0 without a critic."""
+    def as_policy(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
+        """The actor's outputs as the distribution takes them. An illegal choice gets a logit that is never drawn."""
+        return self.sizes.by_part(outputs, masks) if self.sizes.discrete else outputs
+
+    def forward(self, obs: Tensor, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The policy, and V, (batch,), which is 0 without a critic."""
         features = self.encoder(obs)
         values = features.new_zeros(len(obs)) if self.critic is None else self.critic(features).squeeze(-1)
-        return self.actor(features), values
+        return self.as_policy(self.actor(features), masks), values
 
     def normalize(self, obs: np.ndarray) -> np.ndarray:
         if self.sizes.image:  # they stay uint8
@@ -286,22 +290,25 @@ class Agent(nn.Module):
         return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
     @harness.compilable  # only for speed: torch.compile, with --compile
-    def sample(self, obs: Tensor) -> Tensor:
-        return self.distribution.sample(self.actor(self.encoder(obs)))
+    def sample(self, obs: Tensor, masks: Tensor) -> Tensor:
+        return self.distribution.sample(self.as_policy(self.actor(self.encoder(obs)), masks))
 
     @harness.any_batch
     @torch.no_grad()
-    def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
+    def act(self, obs: np.ndarray, stochastic: bool = False, mask: np.ndarray | None = None) -> np.ndarray:
         """Actions for a batch of raw observations."""
-        policy = self.actor(self.encoder(self.observe(obs)))
+        inputs = self.observe(obs)
+        policy, _ = self(inputs, None if mask is None else torch.as_tensor(mask, device=inputs.device))
         actions = self.distribution.sample(policy) if stochastic else self.distribution.mode(policy)
         return self.sizes.stretch(actions.cpu().numpy())
 
-    def for_export(self, obs: Tensor) -> Tensor:
+    def for_export(self, obs: Tensor, masks: Tensor | None = None) -> Tensor:
         """`act` in tensors alone, before the actions are stretched to the bounds: what --export writes."""
         inputs = self.obs_stats.normalize_tensor(obs, self.clip_obs) if self.norm_obs else obs
-        features = self.encoder.layers(inputs / 255) if isinstance(self.encoder, NatureCNN) else inputs
-        return self.distribution.mode(self.actor(features))
+        features = (
+            self.encoder.layers(self.sizes.pixels(inputs)) if isinstance(self.encoder, NatureCNN) else inputs.float()
+        )
+        return self.distribution.mode(self.as_policy(self.actor(features), masks))
 
 
 # ---- Rollouts
@@ -309,25 +316,29 @@ class Agent(nn.Module):
 
 class Batch(NamedTuple):
     obs: Tensor  # (batch, obs)
-    actions: Tensor  # (batch, act), or (batch,) if discrete
-    old_policy: Tensor  # (batch, parameters), the distribution that the actions were drawn from
+    masks: Tensor  # (batch, act), the legal choices; or (batch, 0)
+    actions: Tensor  # (batch, act), or (batch, parts) if discrete
+    old_policy: Tensor  # (batch, …), the distribution that the actions were drawn from
     old_values: Tensor  # (batch,)
-    advantages: Tensor  # (batch,)
+    advantages: Tensor  # (batch,), so that the return is R = A + V_old
+    norm_advantages: Tensor  # (batch,), the policy's A: after --norm-adv
 
 
 @torch.no_grad()
-def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
+def collect(agent: Agent, envs: harness.Envs, scaler: RewardScaler, args: Args) -> Batch:
     """Play --num-steps in every environment, then work out the values and advantages in one batch."""
     shape = (args.num_steps, args.num_envs)
     rewards = np.zeros(shape)
     terminated = np.zeros(shape, bool)
     done = np.zeros(shape, bool)  # terminated, or cut off by a time limit
-    next_obs = np.zeros(shape + envs.obs.shape[1:], envs.obs.dtype)  # where each action led, even at an episode's end
-    obs = [agent.observe(envs.obs)]  # these two lists are on the device
+    next_obs = np.zeros(shape + envs.obs.shape[1:], np.uint8 if agent.sizes.image else np.float32)  # s', also at an end
+    obs = [agent.observe(envs.obs)]  # these three lists are on the device
+    masks = []
     actions = []
 
     for t in range(args.num_steps):
-        actions.append(agent.sample(obs[t]))
+        masks.append(torch.as_tensor(envs.masks, device=obs[t].device))
+        actions.append(agent.sample(obs[t], masks[t]))
         step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
         obs.append(agent.observe(envs.obs, learn=True))
         # Normalise s' just as obs[t + 1] was, or this step's V(s') and the next one's V(s) would not cancel in GAE.
@@ -337,11 +348,12 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         done[t] = step.terminated | step.truncated
 
     if args.norm_reward:
-        rewards = scale_rewards(rewards, done)
+        rewards = scaler(rewards, done)
     batch_obs = torch.cat(obs[:-1])  # (steps·envs, obs)
     device = batch_obs.device
-    policy, values = agent(batch_obs)
-    _, next_values = agent(torch.as_tensor(next_obs, device=device).flatten(0, 1))
+    batch_masks = torch.cat(masks)
+    policy, values = agent(batch_obs, batch_masks)
+    _, next_values = agent(torch.as_tensor(next_obs, device=device).flatten(0, 1), batch_masks)
     advantages = gae(
         rewards=torch.as_tensor(rewards, dtype=torch.float32, device=device),
         values=values.view(shape),
@@ -350,8 +362,9 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         done=torch.as_tensor(done, device=device),
         gamma=args.gamma,
         lam=args.gae_lambda if args.critic else 1.0,  # with V = 0 and λ = 1, GAE is the discounted return
-    )
-    return Batch(batch_obs, torch.cat(actions), policy, values, advantages.flatten())
+    ).flatten()
+    norm_advantages = scaler.standardize(advantages) if args.norm_adv else advantages
+    return Batch(batch_obs, batch_masks, torch.cat(actions), policy, values, advantages, norm_advantages)
 
 
 # ---- PPO
@@ -360,16 +373,14 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
 def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> tuple[Tensor, Named]:
     """−min(ρA, clip(ρ)·A) + β·KL(old‖new) + c_v·½(V − R)² − c_e·entropy on some rows; and a dictionary to log.
 
-    Each term is a mean over the rows. R = A + V_old is from the raw advantages, and --norm-adv then standardises A.
+    Each term is a mean over the rows. A is `norm_advantages`, and R = `advantages` + V_old.
     """
     minibatch = Batch(*[column[rows] for column in batch])
-    policy, values = agent(minibatch.obs)
+    policy, values = agent(minibatch.obs, minibatch.masks)
     distribution = agent.distribution
     clip = args.clip_coef
 
-    advantages = minibatch.advantages
-    if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    advantages = minibatch.norm_advantages
     old_log_prob = distribution.log_prob(minibatch.old_policy, minibatch.actions)
     log_ratio = distribution.log_prob(policy, minibatch.actions) - old_log_prob
     ratio = log_ratio.exp()  # ρ = π(a|s) / π_old(a|s)
@@ -425,7 +436,7 @@ def learn(agent: Agent, optimizer: torch.optim.Optimizer, beta: Tensor, batch: B
     history = [descend(agent, optimizer, batch, rows, beta, args) for rows in minibatches(batch, args)]
 
     with torch.no_grad():  # β adapts to how far the policy has moved
-        policy, _ = agent(batch.obs)
+        policy, _ = agent(batch.obs, batch.masks)
     kl = agent.distribution.kl(batch.old_policy, policy).mean()
     if args.kl_penalty:
         beta.copy_(adapt_beta(beta, kl, args.target_kl))
@@ -460,7 +471,7 @@ def check(args: Args) -> None:
 def train(args: Args) -> Path:
     args = harness.resolve(args, ALGORITHM)
     check(args)
-    with harness.Run(args, ALGORITHM) as run, harness.Envs(args, images=True) as envs:
+    with harness.Run(args, ALGORITHM) as run, harness.Envs(args, images=True, precise=True) as envs:
         agent = Agent(envs.sizes, args).to(run.device)
         optimizer = make_optimizer(agent, run.device, args)
         beta = torch.tensor(args.kl_coef if args.kl_penalty else 0.0, device=run.device)

@@ -89,7 +89,7 @@ class Args(harness.VectorArgs):
     update_epochs: Count = 5
     """passes over each rollout"""
     norm_adv: bool = True
-    """standardise the advantages of each minibatch"""
+    """centre the advantages, and divide them by their running standard deviation"""
     clip_coef: Positive = 0.3
     """how far the probability ratio may leave 1"""
     anneal_clip: bool = False
@@ -134,8 +134,8 @@ class Args(harness.VectorArgs):
     """the bound on a normalised observation"""
     norm_reward: bool = True
     """scale rewards by the standard deviation of the running discounted return"""
-    clip_reward: Positive = 10.0
-    """the bound on a scaled reward"""
+    clip_reward: Positive | None = None
+    """a bound on the scaled reward; it hides a rare large one"""
 
     # Networks
     hidden_size: Annotated[Count, AtMost(16_384)] = 64
@@ -244,7 +244,8 @@ class Batch(NamedTuple):
     old_mean: Tensor  # (batch, act), of the policy that collected the batch
     old_std: Tensor  # (batch, act)
     old_values: Tensor  # (batch,)
-    advantages: Tensor  # (batch,)
+    advantages: Tensor  # (batch,), so that the return is R = A + V_old
+    norm_advantages: Tensor  # (batch,), the policy's A: after --norm-adv
     # The rest is for the Wasserstein penalty.
     old_noise: Tensor  # (batch, samples, act), which makes the old policy's actions y for the whole update
     old_features: Tensor  # (batch, samples, features), φ(y)
@@ -252,13 +253,13 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
+def collect(agent: Agent, envs: harness.Envs, scaler: RewardScaler, args: Args) -> Batch:
     """Play --num-steps in every environment, then work out the values and advantages in one batch."""
     shape = (args.num_steps, args.num_envs)
     rewards = np.zeros(shape)
     terminated = np.zeros(shape, bool)
     done = np.zeros(shape, bool)  # terminated, or cut off by a time limit
-    next_obs = np.zeros(shape + envs.obs.shape[1:], envs.obs.dtype)  # where each action led, even at an episode's end
+    next_obs = np.zeros(shape + envs.obs.shape[1:], np.float32)  # where each action led, even at an episode's end
     obs = [agent.observe(envs.obs)]  # these two lists are on the device
     actions = []
 
@@ -273,7 +274,7 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         done[t] = step.terminated | step.truncated
 
     if args.norm_reward:
-        rewards = scale_rewards(rewards, done)
+        rewards = scaler(rewards, done)
     batch_obs = torch.cat(obs[:-1])  # (steps·envs, obs)
     device = batch_obs.device
     mean, std, values = agent(batch_obs)
@@ -286,7 +287,8 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         done=torch.as_tensor(done, device=device),
         gamma=args.gamma,
         lam=args.gae_lambda,
-    )
+    ).flatten()
+    norm_advantages = scaler.standardize(advantages) if args.norm_adv else advantages
     old_noise = torch.randn(len(batch_obs), args.num_action_samples, agent.sizes.act_dim, device=device)
     return Batch(
         obs=batch_obs,
@@ -294,7 +296,8 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         old_mean=mean,
         old_std=std.contiguous(),
         old_values=values,
-        advantages=advantages.flatten(),
+        advantages=advantages,
+        norm_advantages=norm_advantages,
         old_noise=old_noise,
         old_features=agent.features(reparameterize(mean, std, old_noise)),
         beta=torch.zeros(len(batch_obs), 2, args.num_features, device=device),
@@ -308,9 +311,7 @@ def log_prob(mean: Tensor, std: Tensor, actions: Tensor) -> Tensor:
 
 def ppo_loss(mean: Tensor, std: Tensor, values: Tensor, batch: Batch, clip: Tensor, args: Args) -> tuple[Tensor, Named]:
     """−min(ρA, clip(ρ)·A) + c_v·½(V − R)² − c_e·entropy, with ρ = π(a|s) / π_old(a|s); and what to log."""
-    advantages = batch.advantages
-    if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    advantages = batch.norm_advantages
     old_log_prob = log_prob(batch.old_mean, batch.old_std, batch.actions)
     log_ratio = log_prob(mean, std, batch.actions) - old_log_prob
     ratio = log_ratio.exp()
@@ -629,8 +630,7 @@ def draw_minibatches(batch: Batch, args: Args) -> Iterator[Draws]:
 
 def draw_states(batch: Batch, args: Args) -> Draws:
     """The sample for a whole rollout's metric. Its basis points take the coordinates in turn."""
-    count = max(args.kwng_states, args.kwng_basis)
-    rows = torch.randperm(len(batch.obs), device=batch.obs.device)[:count]
+    rows = torch.randperm(len(batch.obs), device=batch.obs.device)[: args.kwng_states]
     noise = torch.randn_like(batch.old_noise[: len(rows)])
     return Draws(rows, noise, coordinates=torch.arange(args.kwng_basis, device=rows.device))
 
@@ -648,17 +648,25 @@ def penalty_share(theta: Tensor, gradient: Tensor, agent: Agent, batch: Batch, d
 
 
 def learn(
-    agent: Agent, theta: Tensor, optimizers: Optimizers, damping: Tensor, batch: Batch, clip: Tensor, args: Args
+    agent: Agent,
+    theta: Tensor,
+    optimizers: Optimizers,
+    damping: Tensor,
+    batch: Batch,
+    clip: Tensor,
+    first: int,
+    args: Args,
 ) -> Named:
-    """The epochs of one rollout. No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
+    """The epochs of one rollout, whose gradient steps count on from `first`.
 
+    No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
     The optimizers move θ in place, through their views of it. The agent's own weights follow only at the end.
     """
     metrics = []  # the actor's and the critic's
     if args.kwng and args.kwng_every == "rollout":
         metrics = estimate_metrics(theta, agent, batch, draw_states(batch, args), args)
     history = defaultdict(list)
-    for number, draws in enumerate(draw_minibatches(batch, args)):
+    for number, draws in enumerate(draw_minibatches(batch, args), first):
         before = theta.clone()
         directions, gradient, beta, logs = descent_directions(before, agent, batch, draws, clip, damping, metrics, args)
         descend(optimizers, directions)
@@ -721,9 +729,11 @@ def check(args: Args) -> None:
     states = args.num_envs * args.num_steps // (args.num_minibatches if args.kwng_every == "minibatch" else 1)
     if args.kwng and args.kwng_basis > max(states, Args.kwng_basis):  # the default is just cut to a small batch's size
         raise harness.UsageError(f"--kwng-basis {args.kwng_basis} is more than the metric's {states} states: lower it")
+    if args.kwng and args.kwng_every == "rollout" and args.kwng_states < args.kwng_basis:
+        raise harness.UsageError(f"--kwng-states {args.kwng_states} cannot hold the --kwng-basis of {args.kwng_basis}")
     if not args.kwng:
         harness.note_idle(args, "with --no-kwng", "kwng_*")
-    elif args.separate_critic:
+    elif args.separate_critic and args.vf_coef:  # a weight of 0 does freeze it
         harness.note_idle(args, "on a critic whose steps have --kwng-critic-step", "critic_learning_rate", "vf_coef")
     if not args.separate_critic:
         harness.note_idle(args, "with --no-separate-critic", "*critic_*")
@@ -740,7 +750,7 @@ def check(args: Args) -> None:
 def train(args: Args) -> Path:
     args = harness.resolve(args, ALGORITHM)
     check(args)
-    with harness.Run(args, ALGORITHM) as run, harness.Envs(args) as envs:
+    with harness.Run(args, ALGORITHM) as run, harness.Envs(args, precise=True) as envs:
         if envs.sizes.discrete:
             raise harness.UsageError(f"{args.env_id} has discrete actions, not a Box: use ppo_kl.py or trpo.py")
         agent = Agent(envs.sizes, args).to(run.device)
@@ -758,9 +768,10 @@ def train(args: Args) -> Path:
             for optimizer in optimizers.values():
                 optimizer.param_groups[0]["lr"] = share * optimizer.defaults["lr"]
             batch = collect(agent, envs, scaler, args)
+            first = run.step // len(batch.obs) * args.update_epochs * args.num_minibatches
             run.advance(len(batch.obs), envs.pop_episodes())
             clip = torch.tensor(clip_coef, device=run.device)  # a tensor, or each new value would compile anew
-            logs = learn(agent, theta, optimizers, damping, batch, clip, args)
+            logs = learn(agent, theta, optimizers, damping, batch, clip, first, args)
             run.log({**logs, "charts/learning_rate": share * args.learning_rate})
             run.end_iteration(agent.act)  # evaluate, save, stop on a signal
     return run.folder

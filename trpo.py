@@ -3,7 +3,7 @@
 Each rollout buys one policy step: the natural gradient F⁻¹g of the surrogate, found by conjugate gradient without ever
 forming the Fisher matrix F, and scaled so that the KL divergence from the old policy is δ by its quadratic model. A
 line search then shortens the step until the true divergence is within δ and the surrogate has improved. Actions may be
-Box or Discrete.
+continuous or discrete.
 
 Schulman, Levine, Moritz, Jordan and Abbeel, Trust Region Policy Optimization (arXiv 1502.05477).
 
@@ -36,7 +36,7 @@ ALGORITHM = "trpo"
 class Args(harness.VectorArgs):
     # Trust region
     norm_adv: bool = True
-    """standardise the advantages of each rollout"""
+    """centre the advantages, and divide them by their running standard deviation"""
     max_kl: Positive = 0.01
     """δ, the bound on the mean KL divergence of a step"""
     cg_iterations: Count = 10
@@ -73,8 +73,8 @@ class Args(harness.VectorArgs):
     """the bound on a normalised observation"""
     norm_reward: bool = True
     """scale rewards by the standard deviation of the running discounted return"""
-    clip_reward: Positive = 10.0
-    """the bound on a scaled reward"""
+    clip_reward: Positive | None = None
+    """a bound on the scaled reward; it hides a rare large one"""
 
     # Networks
     hidden_size: Annotated[Count, AtMost(16_384)] = 64
@@ -130,13 +130,13 @@ class Gaussian:
 
 
 class Categorical:
-    """For Discrete actions. A policy is a (batch, act) tensor of logits."""
+    """One for each part of a discrete action. A policy is a (batch, parts, choices) tensor of logits."""
 
     @staticmethod
     def sample(policy: Tensor) -> Tensor:
         """The Gumbel-max trick, for which a GPU need not wait for the host."""
-        gumbel_noise = -(-torch.rand_like(policy).log()).log()
-        return (policy + gumbel_noise).argmax(-1)
+        uniform = torch.rand_like(policy).clamp(min=1e-30)  # a 0 would rule out even the only legal choice
+        return (policy - (-uniform.log()).log()).argmax(-1)
 
     @staticmethod
     def mode(policy: Tensor) -> Tensor:
@@ -144,18 +144,17 @@ class Categorical:
 
     @staticmethod
     def log_prob(policy: Tensor, actions: Tensor) -> Tensor:
-        log_probs = policy.log_softmax(-1)
-        return log_probs.gather(-1, actions[:, None]).squeeze(-1)
+        return policy.log_softmax(-1).gather(-1, actions[..., None]).sum((1, 2))
 
     @staticmethod
     def entropy(policy: Tensor) -> Tensor:
-        return -(policy.softmax(-1) * policy.log_softmax(-1)).sum(-1)
+        return -(policy.softmax(-1) * policy.log_softmax(-1)).sum((1, 2))
 
     @staticmethod
     def kl(old: Tensor, new: Tensor) -> Tensor:
         """KL(old‖new) = Σ p_old·log(p_old/p)"""
         log_ratios = old.log_softmax(-1) - new.log_softmax(-1)
-        return (old.softmax(-1) * log_ratios).sum(-1)
+        return (old.softmax(-1) * log_ratios).sum((1, 2))
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
@@ -206,13 +205,17 @@ class Agent(nn.Module):
             self.actor.append(FreeLogStd(sizes.act_dim, args.init_log_std))
         self.critic = mlp(sizes.obs_dim, 1, 1.0, args)
 
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The policy, (batch, parameters), and V, (batch,)."""
-        return self.actor(obs), self.critic(obs).squeeze(-1)
+    def as_policy(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
+        """The actor's outputs as the distribution takes them. An illegal choice gets a logit that is never drawn."""
+        return self.sizes.by_part(outputs, masks) if self.sizes.discrete else outputs
 
-    def policy_with(self, theta: Tensor, obs: Tensor) -> Tensor:
+    def forward(self, obs: Tensor, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The policy, and V, (batch,)."""
+        return self.as_policy(self.actor(obs), masks), self.critic(obs).squeeze(-1)
+
+    def policy_with(self, theta: Tensor, obs: Tensor, masks: Tensor | None = None) -> Tensor:
         """The actor as a pure function of its weights in one vector θ, which is what the maths works on."""
-        return torch.func.functional_call(self.actor, unflatten(theta, self.actor), obs)
+        return self.as_policy(torch.func.functional_call(self.actor, unflatten(theta, self.actor), obs), masks)
 
     def normalize(self, obs: np.ndarray) -> np.ndarray:
         return self.obs_stats.normalize(obs, self.clip_obs) if self.norm_obs else np.asarray(obs, np.float32)
@@ -224,21 +227,22 @@ class Agent(nn.Module):
         return torch.as_tensor(self.normalize(obs), device=next(self.parameters()).device)
 
     @harness.compilable  # only for speed: torch.compile, with --compile
-    def sample(self, obs: Tensor) -> Tensor:
-        return self.distribution.sample(self.actor(obs))
+    def sample(self, obs: Tensor, masks: Tensor) -> Tensor:
+        return self.distribution.sample(self.as_policy(self.actor(obs), masks))
 
     @harness.any_batch
     @torch.no_grad()
-    def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
+    def act(self, obs: np.ndarray, stochastic: bool = False, mask: np.ndarray | None = None) -> np.ndarray:
         """Actions for a batch of raw observations."""
-        policy = self.actor(self.observe(obs))
+        inputs = self.observe(obs)
+        policy, _ = self(inputs, None if mask is None else torch.as_tensor(mask, device=inputs.device))
         actions = self.distribution.sample(policy) if stochastic else self.distribution.mode(policy)
         return self.sizes.stretch(actions.cpu().numpy())
 
-    def for_export(self, obs: Tensor) -> Tensor:
+    def for_export(self, obs: Tensor, masks: Tensor | None = None) -> Tensor:
         """`act` in tensors alone, before the actions are stretched to the bounds: what --export writes."""
         inputs = self.obs_stats.normalize_tensor(obs, self.clip_obs) if self.norm_obs else obs
-        return self.distribution.mode(self.actor(inputs))
+        return self.distribution.mode(self.as_policy(self.actor(inputs), masks))
 
 
 # ---- Rollouts
@@ -246,25 +250,29 @@ class Agent(nn.Module):
 
 class Batch(NamedTuple):
     obs: Tensor  # (batch, obs)
-    actions: Tensor  # (batch, act), or (batch,) if discrete
-    old_policy: Tensor  # (batch, parameters), the distribution that the actions were drawn from
+    masks: Tensor  # (batch, act), the legal choices; or (batch, 0)
+    actions: Tensor  # (batch, act), or (batch, parts) if discrete
+    old_policy: Tensor  # (batch, …), the distribution that the actions were drawn from
     old_values: Tensor  # (batch,)
-    advantages: Tensor  # (batch,)
+    advantages: Tensor  # (batch,), so that the return is R = A + V_old
+    norm_advantages: Tensor  # (batch,), the policy's A: after --norm-adv
 
 
 @torch.no_grad()
-def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
+def collect(agent: Agent, envs: harness.Envs, scaler: RewardScaler, args: Args) -> Batch:
     """Play --num-steps in every environment, then work out the values and advantages in one batch."""
     shape = (args.num_steps, args.num_envs)
     rewards = np.zeros(shape)
     terminated = np.zeros(shape, bool)
     done = np.zeros(shape, bool)  # terminated, or cut off by a time limit
-    next_obs = np.zeros(shape + envs.obs.shape[1:], envs.obs.dtype)  # where each action led, even at an episode's end
-    obs = [agent.observe(envs.obs)]  # these two lists are on the device
+    next_obs = np.zeros(shape + envs.obs.shape[1:], np.float32)  # where each action led, even at an episode's end
+    obs = [agent.observe(envs.obs)]  # these three lists are on the device
+    masks = []
     actions = []
 
     for t in range(args.num_steps):
-        actions.append(agent.sample(obs[t]))
+        masks.append(torch.as_tensor(envs.masks, device=obs[t].device))
+        actions.append(agent.sample(obs[t], masks[t]))
         step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
         obs.append(agent.observe(envs.obs, learn=True))
         # Normalise s' just as obs[t + 1] was, or this step's V(s') and the next one's V(s) would not cancel in GAE.
@@ -274,11 +282,12 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         done[t] = step.terminated | step.truncated
 
     if args.norm_reward:
-        rewards = scale_rewards(rewards, done)
+        rewards = scaler(rewards, done)
     batch_obs = torch.cat(obs[:-1])  # (steps·envs, obs)
     device = batch_obs.device
-    policy, values = agent(batch_obs)
-    _, next_values = agent(torch.as_tensor(next_obs, device=device).flatten(0, 1))
+    batch_masks = torch.cat(masks)
+    policy, values = agent(batch_obs, batch_masks)
+    _, next_values = agent(torch.as_tensor(next_obs, device=device).flatten(0, 1), batch_masks)
     advantages = gae(
         rewards=torch.as_tensor(rewards, dtype=torch.float32, device=device),
         values=values.view(shape),
@@ -287,8 +296,9 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         done=torch.as_tensor(done, device=device),
         gamma=args.gamma,
         lam=args.gae_lambda,
-    )
-    return Batch(batch_obs, torch.cat(actions), policy, values, advantages.flatten())
+    ).flatten()
+    norm_advantages = scaler.standardize(advantages) if args.norm_adv else advantages
+    return Batch(batch_obs, batch_masks, torch.cat(actions), policy, values, advantages, norm_advantages)
 
 
 # ---- The actor: one step within the trust region
@@ -297,11 +307,11 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
 def surrogate_and_kl(theta: Tensor, agent: Agent, batch: Batch) -> tuple[Tensor, Tensor]:
     """L(θ) = mean(ρA) with ρ = π_θ(a|s) / π_old(a|s), and the mean KL(old‖θ)."""
     distribution = agent.distribution
-    policy = agent.policy_with(theta, batch.obs)
+    policy = agent.policy_with(theta, batch.obs, batch.masks)
     log_prob = distribution.log_prob(policy, batch.actions)
     old_log_prob = distribution.log_prob(batch.old_policy, batch.actions)
     ratio = (log_prob - old_log_prob).exp()
-    surrogate = (ratio * batch.advantages).mean()
+    surrogate = (ratio * batch.norm_advantages).mean()
     kl = distribution.kl(batch.old_policy, policy).mean()
     return surrogate, kl
 
@@ -368,9 +378,6 @@ def line_search(
 
 def update_actor(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor | float]:
     """One trust region step. Trials are made on θ, so the actor only ever gets weights that have passed."""
-    if args.norm_adv:
-        advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
-        batch = batch._replace(advantages=advantages)
     measure = partial(surrogate_and_kl, agent=agent, batch=batch)
     theta = parameters_to_vector(agent.actor.parameters()).detach()
     step, gradient, residual = natural_step(theta, agent, batch, args)
@@ -448,7 +455,7 @@ def describe_batch(steps: int, seconds: float, returns: list[float]) -> dict[str
 def train(args: Args) -> Path:
     args = harness.resolve(args, ALGORITHM)
     harness.check_batch(args)
-    with harness.Run(args, ALGORITHM) as run, harness.Envs(args) as envs:
+    with harness.Run(args, ALGORITHM) as run, harness.Envs(args, precise=True) as envs:
         agent = Agent(envs.sizes, args).to(run.device)
         weights = agent.critic.parameters()  # the actor has no optimizer
         optimizer = torch.optim.Adam(weights, args.learning_rate, eps=1e-5, fused=harness.can_fuse(run.device))

@@ -1,17 +1,26 @@
-"""Running statistics for observations and rewards, and how well a critic fits."""
+"""Running statistics of observations, rewards and advantages, and how well a critic fits.
+
+A task's units must not matter, so there is one rule, `unit`: nothing is added to a variance.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-_NO_SPREAD = 1e-70  # a variance whose root float32 can barely hold counts as none, and its unit is 1
+_NO_VARIANCE = 1e-70  # float32 could not hold the root of a smaller one
 
 
-def explained_variance(values: torch.Tensor, returns: torch.Tensor) -> torch.Tensor:
+def unit(var: Any) -> np.ndarray:
+    """What a dimension is divided by: its standard deviation, or 1 if it has none."""
+    return np.sqrt(np.where(var > _NO_VARIANCE, var, 1.0))
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
     """1 − Var(R − V)/Var(R): 1 for a perfect critic, 0 for a constant one, and negative for a worse one."""
-    return 1 - (returns - values).var() / returns.var().clamp(min=1e-8)
+    return torch.where(returns.var() > 0, 1 - (returns - values).var() / returns.var(), 0)
 
 
 class RunningStats(torch.nn.Module):
@@ -22,24 +31,28 @@ class RunningStats(torch.nn.Module):
         self.count, self.mean, self.var = 0, np.zeros(shape), np.ones(shape)
 
     def update(self, batch: np.ndarray) -> None:
-        mean = batch.sum(0, np.float64) / len(batch)  # numpy's own `mean` and `var` take thrice as long on few rows
-        self.merge(len(batch), mean, np.square(batch - mean).sum(0) / len(batch))
+        offsets = np.subtract(batch, batch[0], dtype=float)  # so that rounding gives a constant no variance
+        mean = offsets.sum(0) / len(batch)  # numpy's own `mean` and `var` take thrice as long on few rows
+        self.merge(len(batch), batch[0] + mean, np.square(offsets - mean).sum(0) / len(batch))
 
     def merge(self, count: int, mean: np.ndarray, var: np.ndarray) -> None:
         """Take in another sample's moments (Chan, Golub and LeVeque's parallel update)."""
-        self.count += count
-        share, shift = count / self.count, mean - self.mean
-        self.mean = self.mean + share * shift
-        self.var = (1 - share) * self.var + share * var + share * (1 - share) * shift**2
+        share, shift = count / (self.count + count), mean - self.mean
+        var = (1 - share) * self.var + share * var + share * (1 - share) * shift**2
+        vars(self).update(count=self.count + count, mean=self.mean + share * shift, var=var)  # faster than a module's =
+
+    def forget(self) -> None:
+        self.count, self.mean = 0, np.zeros_like(self.mean)
 
     @property
     def std(self) -> np.ndarray:
-        return np.sqrt(self.var + 1e-8)
+        """Infinite before any data, so that a value in unknown units is normalised to 0."""
+        return unit(self.var) if self.count else np.full_like(self.var, np.inf)
 
     def normalize(self, values: np.ndarray, clip: float = 10.0) -> np.ndarray:
         return ((values - self.mean) / self.std).clip(-clip, clip).astype(np.float32)
 
-    def normalize_tensor(self, values: torch.Tensor, clip: float = 10.0) -> torch.Tensor:
+    def normalize_tensor(self, values: Tensor, clip: float = 10.0) -> Tensor:
         return ((values.double() - torch.tensor(self.mean)) / torch.tensor(self.std)).clip(-clip, clip).float()
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -50,39 +63,49 @@ class RunningStats(torch.nn.Module):
 
 
 class RewardScaler(torch.nn.Module):
-    """Divides rewards by the standard deviation of the running discounted return, so that values are of order 1."""
+    """The scales of an on-policy script's rewards and advantages."""
 
-    def __init__(self, num_envs: int, gamma: float, clip: float = 10.0) -> None:
+    def __init__(self, num_envs: int, gamma: float, clip: float | None = None) -> None:
         super().__init__()
-        self.gamma, self.clip, self.stats, self._returns = gamma, clip, RunningStats(), np.zeros(num_envs)
+        self.gamma, self.clip, self.stats, self.returns = gamma, clip, RunningStats(), np.zeros(num_envs)
+        self.rollouts, self.advantage_var = 0, 0.0
 
     def forward(self, rewards: np.ndarray, done: np.ndarray) -> np.ndarray:
-        """Take in a rollout, (steps, envs), and return its scaled rewards."""
+        """A rollout's rewards, (steps, envs), over the standard deviation of the running discounted return."""
         returns = np.empty_like(rewards)
         for step in range(len(rewards)):
-            returns[step] = self.gamma * self._returns + rewards[step]
-            self._returns = returns[step] * ~done[step]
+            returns[step] = self.gamma * self.returns + rewards[step]
+            self.returns = returns[step] * ~done[step]
         self.stats.update(returns.ravel())
-        return (rewards / np.sqrt(self.stats.var + 1e-8)).clip(-self.clip, self.clip)
+        scaled = rewards / self.stats.std
+        return scaled.clip(-self.clip, self.clip) if self.clip else scaled
 
-    def get_extra_state(self) -> torch.Tensor:
-        return torch.tensor(self._returns)
+    def standardize(self, advantages: Tensor) -> Tensor:
+        """A rollout's advantages, centred, over the standard deviation of about the last 20 rollouts'.
 
-    def set_extra_state(self, state: torch.Tensor) -> None:
-        self._returns = state.numpy().copy()
+        A batch's own would shrink exactly the batches that hold a rare large loss, and the policy would learn to risk it.
+        """
+        self.rollouts += 1
+        self.advantage_var += (advantages.var().item() - self.advantage_var) / min(self.rollouts, 20)
+        return (advantages - advantages.mean()) / float(unit(self.advantage_var))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"returns": torch.tensor(self.returns), "rollouts": self.rollouts, "advantage_var": self.advantage_var}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.returns = state["returns"].numpy().copy()
+        self.rollouts, self.advantage_var = state["rollouts"], state["advantage_var"]
 
 
 class RunningUnits(torch.nn.Module):
-    """Rows in units of their own running spread, on the device, where a replay buffer's batches are.
+    """Running statistics that are applied on the device, where a replay buffer's batches are.
 
-    Centred, that is (x − mean)/std within ±10; otherwise x over its root mean square. Nothing is added to the spread,
-    which would be large in some units. Until its first update, and if it is not `enabled`, it changes nothing.
+    Centred, that is (x − mean)/std within ±10; otherwise x over its root mean square. Unless `enabled`, it is x.
     """
 
-    count: torch.Tensor
-    mean: torch.Tensor
-    var: torch.Tensor
-    spread: torch.Tensor
+    count: Tensor
+    mean: Tensor
+    spread: Tensor
 
     def __init__(self, width: int, enabled: bool = True, centred: bool = True) -> None:
         super().__init__()
@@ -90,42 +113,56 @@ class RunningUnits(torch.nn.Module):
         self.centred = centred
         self.register_buffer("count", torch.tensor(0), persistent=enabled)
         self.register_buffer("mean", torch.zeros(width), persistent=enabled)
-        self.register_buffer("var", torch.zeros(width), persistent=enabled)
         self.register_buffer("spread", torch.ones(width), persistent=enabled)
-        # On the host and in float64: all the rows so far, and those that the four tensors stand for
-        self.moments, self.published = (RunningStats((width,)) if enabled else None for _ in range(2))
+        # On the host and in float64: the first row, all the rows so far, and those that the three tensors stand for
+        self.origin, self.moments, self.published = (RunningStats((width,)) if enabled else None for _ in range(3))
 
-    def update(self, rows: torch.Tensor | np.ndarray, layers: Sequence[torch.nn.Module] = ()) -> None:
-        """`layers` put out values in these units. They are rescaled, or a growing unit would inflate the values."""
-        self.track(rows.detach().cpu().numpy() if isinstance(rows, torch.Tensor) else rows, layers, lag=0)
+    def shift(self, rows: np.ndarray) -> np.ndarray:
+        """Raw rows less the first that was ever given, as float32, which could not resolve them beside a large offset."""
+        if self.origin and not self.origin.count:
+            self.origin.update(rows[:1])
+        return (rows - self.origin.mean if self.origin else rows).astype(np.float32)
+
+    def unshift(self, rows: np.ndarray) -> np.ndarray:
+        return rows + self.origin.mean if self.origin else rows
+
+    def normalize_tensor(self, raw: Tensor) -> Tensor:
+        """`shift` and then `forward`, in tensors alone."""
+        return self((raw.double() - torch.tensor(self.origin.mean) if self.origin else raw).float())
+
+    def update(self, rows: Tensor | np.ndarray, layers: Sequence[torch.nn.Module] = ()) -> None:
+        """`layers` put out values on this scale. They are rescaled, or a growing scale would inflate the values."""
+        self.track(rows.detach().cpu().numpy() if isinstance(rows, Tensor) else rows, layers, lag=0)
 
     def track(self, rows: np.ndarray, layers: Sequence[torch.nn.Module] = (), lag: float = 0.01) -> None:
-        """A cheaper `update`: the units change once the new rows are `lag` of all, or have widened them by a tenth."""
+        """A cheaper `update`: the tensors follow once the new rows are `lag` of all, or have widened them by a tenth."""
         if not all(isinstance(layer, torch.nn.Linear) for layer in layers):
-            raise TypeError("only nn.Linear layers can follow the unit: name the last layer of each critic")
+            raise TypeError("only nn.Linear layers can follow the scale: name the last layer of each critic")
         now, then = self.moments, self.published
         if now and then:
             now.update(rows.reshape(len(rows), -1))
             if then.count <= (1 - lag) * now.count or np.count_nonzero(self._var(now) > 1.21 * self._var(then)):
                 self._publish(now, then, layers)
 
+    def forget(self) -> None:
+        for stats in filter(None, (self.origin, self.moments, self.published)):
+            stats.forget()
+
     def _var(self, moments: RunningStats) -> np.ndarray:
         return moments.var if self.centred else moments.var + moments.mean**2
 
     @torch.no_grad()
     def _publish(self, now: RunningStats, then: RunningStats, layers: Sequence[torch.nn.Module]) -> None:
-        var, old_spread = self._var(now), self.spread.clone()
+        old_spread = self.spread.clone()
         self.count.fill_(now.count)
         self.mean.copy_(torch.tensor(now.mean * self.centred).float())
-        self.var.copy_(torch.tensor(var).float())
-        self.spread.copy_(torch.tensor(np.sqrt(var) + (var < _NO_SPREAD)).float())
-        if then.count and self._var(then).min() >= _NO_SPREAD:
+        self.spread.copy_(torch.tensor(unit(self._var(now))).float())
+        if then.count and self._var(then).min() > _NO_VARIANCE:
             for weights in (weights for layer in layers for weights in layer.parameters()):
                 weights.mul_(old_spread / self.spread)
         then.count, then.mean, then.var = now.count, now.mean, now.var
 
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+    def forward(self, rows: Tensor) -> Tensor:
         if self.enabled and self.centred:
-            normalised = (rows - self.mean) / self.spread
-            return normalised.clamp(-10, 10).where(self.count > 0, rows)
+            return ((rows - self.mean) / self.spread).clamp(-10, 10).where(self.count > 0, 0)
         return rows / self.spread

@@ -108,12 +108,12 @@ class Batch(NamedTuple):
     obs: Tensor  # (batch, obs)
     actions: Tensor  # (batch, act)
     old_log_probs: Tensor  # (batch,), under the policy that played them
-    advantages: Tensor  # (batch,)
+    advantages: Tensor  # (batch,), standardised
     returns: Tensor  # (batch,)
 
 
 @torch.no_grad()
-def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args: Args) -> Batch:
+def collect(agent: Agent, envs: harness.Envs, scaler: RewardScaler, args: Args) -> Batch:
     """Play --num-steps in every environment, and work out how much better than expected each action was."""
     seen, played, steps = [], [], []
     for _ in range(args.num_steps):
@@ -130,7 +130,7 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
     done = terminated | truncated
     values = agent.critic(obs).squeeze(-1)
     advantages = gae(
-        rewards=torch.as_tensor(scale_rewards(rewards, done), dtype=torch.float32, device=obs.device),
+        rewards=torch.as_tensor(scaler(rewards, done), dtype=torch.float32, device=obs.device),
         values=values,
         next_values=agent.critic(torch.as_tensor(next_obs, device=obs.device)).squeeze(-1),
         terminated=torch.as_tensor(terminated, device=obs.device),
@@ -138,20 +138,19 @@ def collect(agent: Agent, envs: harness.Envs, scale_rewards: RewardScaler, args:
         gamma=args.gamma,
         lam=args.gae_lambda,
     )
-    columns = obs, actions, agent.log_prob(obs, actions), advantages, advantages + values
+    columns = obs, actions, agent.log_prob(obs, actions), scaler.standardize(advantages), advantages + values
     return Batch(*[column.flatten(0, 1) for column in columns])
 
 
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """−min(ρA, clip(ρ)·A) + c_v·½(V − R)² − c_e·entropy, averaged over the batch; and a dictionary to log.
 
-    ρ = π(a|s) / π_old(a|s), clipped to 1 ± --clip-coef. A is standardised by the batch's `mean()` and `std()`.
+    ρ = π(a|s) / π_old(a|s), clipped to 1 ± --clip-coef.
     The entropy is Σ (log σ + ½·log 2πe). `losses/approx_kl`, the mean of ρ − 1 − log ρ, shows how far π has moved.
     """
-    advantages = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
     ratio = (agent.log_prob(batch.obs, batch.actions) - batch.old_log_probs).exp()
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    policy_loss = -torch.min(ratio * advantages, clipped_ratio * advantages).mean()
+    policy_loss = -torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages).mean()
     value_loss = 0.5 * ((agent.critic(batch.obs).squeeze(-1) - batch.returns) ** 2).mean()
     entropy = (agent.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
@@ -182,7 +181,7 @@ def learn(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Ar
 def train(args: Args) -> Path:
     args = harness.resolve(args, ALGORITHM)  # checks the flags, and fills in a resumed run's
     harness.check_batch(args)
-    with harness.Run(args, ALGORITHM) as run, harness.Envs(args) as envs:
+    with harness.Run(args, ALGORITHM) as run, harness.Envs(args, precise=True) as envs:
         if envs.sizes.discrete:
             raise harness.UsageError(f"{args.env_id} has discrete actions, not a Box: use ppo_kl.py")
         agent = Agent(envs.sizes, args).to(run.device)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from common import harness
 from common.harness import AtMost, Count, Fraction, NonNegative, Positive, Whole
+from common.stats import RunningUnits
 
 ALGORITHM = "plain_td3"
 
@@ -45,12 +46,14 @@ class Args(harness.VectorArgs):
     """units in each of the two hidden layers"""
     buffer_size: Count = 1_000_000
     """transitions that the buffer holds"""
-    batch_size: Count = 128
+    batch_size: Annotated[Count, AtMost(1_000_000)] = 128
     """transitions in an update"""
     learning_starts: Whole = 5_000
     """steps of random warm-up"""
+    normalize: bool = True
+    """normalise observations and scale rewards by running statistics, so that the task's units do not matter"""
 
-    NETWORK = ("hidden_size",)  # --init-from keeps these flags
+    NETWORK = ("hidden_size", "normalize")  # --init-from keeps these flags
 
 
 def mlp(inputs: int, outputs: int, hidden: int) -> nn.Sequential:
@@ -66,8 +69,14 @@ class Agent(nn.Module):
         super().__init__()
         self.sizes = sizes
         self.exploration_noise = args.exploration_noise
+        self.obs_units = RunningUnits(sizes.obs_dim, args.normalize)
+        self.reward_units = RunningUnits(1, args.normalize, centred=False)  # a shift would change the best policy
         self.actor = mlp(sizes.obs_dim, sizes.act_dim, args.hidden_size).append(nn.Tanh())
         self.critics = nn.ModuleList(mlp(sizes.obs_dim + sizes.act_dim, 1, args.hidden_size) for _ in range(2))
+
+    def observe(self, obs: np.ndarray) -> Tensor:
+        """Raw observations as the networks read them."""
+        return self.obs_units(torch.as_tensor(self.obs_units.shift(obs), device=self.obs_units.mean.device))
 
     @harness.compilable  # only for speed: torch.compile, with --compile
     @torch.no_grad()
@@ -75,15 +84,18 @@ class Agent(nn.Module):
         actions = self.actor(obs)
         return (actions + self.exploration_noise * torch.randn_like(actions)).clamp(-1, 1)
 
-    def for_export(self, obs: Tensor) -> Tensor:
-        """The actions without noise: what evaluation plays and --export writes."""
+    def greedy(self, obs: Tensor) -> Tensor:
         return self.actor(obs)
+
+    def for_export(self, obs: Tensor) -> Tensor:
+        """`act` in tensors alone, before the actions are stretched: what --export writes."""
+        return self.greedy(self.obs_units.normalize_tensor(obs))
 
     @harness.any_batch
     @torch.no_grad()
     def act(self, obs: np.ndarray, stochastic: bool = False) -> np.ndarray:
-        inputs = torch.as_tensor(obs, dtype=torch.float32, device=next(self.parameters()).device)
-        actions = self.sample(inputs) if stochastic else self.for_export(inputs)
+        inputs = self.observe(obs)
+        actions = self.sample(inputs) if stochastic else self.greedy(inputs)
         return self.sizes.stretch(actions.cpu().numpy())
 
 
@@ -111,9 +123,11 @@ class ReplayBuffer:
         self.added += len(new)
 
     @harness.compilable
-    def sample(self, count: int) -> Batch:
+    def sample(self, count: int, agent: Agent) -> Batch:
+        """Normalised by today's statistics, however long ago they were stored."""
         places = torch.randint(2**62, (count,), device=self.rows.device) % self.added.clamp(max=len(self.rows))
-        return Batch(*self.rows[places].split(self.widths, dim=1))
+        obs, actions, rewards, next_obs, terminated = self.rows[places].split(self.widths, dim=1)
+        return Batch(agent.obs_units(obs), actions, agent.reward_units(rewards), agent.obs_units(next_obs), terminated)
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"rows": self.rows[: int(self.added)], "added": self.added}
@@ -141,10 +155,16 @@ def critic_loss(agent: Agent, batch: Batch, targets: Tensor) -> Tensor:
     return q1_loss + q2_loss
 
 
+def saturation(z: Tensor) -> Tensor:
+    """How far z is past ±2.5, squared. Out there tanh z is flat, and no gradient of Q could bring the actor back."""
+    return (z.abs() - 2.5).relu().square().mean()
+
+
 def actor_loss(agent: Agent, obs: Tensor) -> Tensor:
-    """−Q₁(s, π(s))"""
-    pairs = torch.cat([obs, agent.actor(obs)], dim=1)
-    return -agent.critics[0](pairs).mean()
+    """−Q₁(s, π(s)), where π(s) = tanh z, and a penalty on saturation."""
+    z = agent.actor[:-1](obs)
+    pairs = torch.cat([obs, z.tanh()], dim=1)
+    return -agent.critics[0](pairs).mean() + 0.1 * saturation(z)
 
 
 @harness.compilable
@@ -171,11 +191,15 @@ def update_actor(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, 
 
 def train(args: Args) -> Path:
     args = harness.resolve(args, ALGORITHM)  # checks the flags, and fills in a resumed run's
-    with harness.Run(args, ALGORITHM) as run, harness.Envs(args) as envs:
+    with harness.Run(args, ALGORITHM) as run, harness.Envs(args, precise=True) as envs:
         if not envs.sizes.bounded:
             raise harness.UsageError(f"{args.env_id} has discrete or unbounded actions: use ppo_kl.py")
         if args.total_timesteps < args.num_envs:
             raise harness.UsageError(f"--total-timesteps {args.total_timesteps} is less than one step of --num-envs")
+        if args.total_timesteps <= args.learning_starts:
+            harness.say(
+                f"--total-timesteps ends within --learning-starts {args.learning_starts}: nothing will be learned."
+            )
         agent = Agent(envs.sizes, args).to(run.device)
         run.warm_start(agent)  # --init-from
         target = copy.deepcopy(agent).requires_grad_(False)
@@ -183,20 +207,24 @@ def train(args: Args) -> Path:
         optimizers = {"actor": adam(agent.actor.parameters()), "critics": adam(agent.critics.parameters())}
         buffer = ReplayBuffer(args.buffer_size, envs.sizes, run.device)
         run.keep(envs.sizes, agent=agent, target=target, buffer=buffer, envs=envs, **optimizers)  # saved and resumed
+        value_layers = [critic[-1] for critic in (*agent.critics, *target.critics)]  # they follow the rewards' scale
         logs: dict[str, Tensor] = {}
 
         while not run.finished:
-            obs = envs.obs
-            if run.step < args.learning_starts and not args.init_from:
+            obs = agent.obs_units.shift(envs.obs)  # less a fixed origin, so that float32 holds it
+            warm_up = run.step < args.learning_starts and not args.init_from
+            if warm_up:
                 actions = np.random.uniform(-1, 1, (args.num_envs, envs.sizes.act_dim))
             else:
-                actions = agent.sample(torch.as_tensor(obs, device=run.device)).cpu().numpy()
+                actions = agent.sample(agent.observe(envs.obs)).cpu().numpy()
             step = envs.step(envs.sizes.stretch(actions))
             run.advance(args.num_envs, envs.pop_episodes())
-            buffer.add(obs, actions, step.reward, step.next_obs, step.terminated)
+            buffer.add(obs, actions, step.reward, agent.obs_units.shift(step.next_obs), step.terminated)
+            agent.obs_units.track(obs)
+            agent.reward_units.track(step.reward, [] if warm_up else value_layers)  # untrained ones have no scale yet
 
             for number in range(max(args.learning_starts, run.step - args.num_envs), run.step):  # one for each step
-                batch = buffer.sample(args.batch_size)
+                batch = buffer.sample(args.batch_size, agent)
                 logs |= update_critics(agent, target, optimizers["critics"], batch, args)
                 if number % args.policy_frequency == 0:  # the actor waits for the critics to settle
                     logs |= update_actor(agent, target, optimizers["actor"], batch, args)

@@ -38,7 +38,8 @@ def main(out: Path = Path("trust_region.png")) -> None:
     policy = agent.policy_with(theta, obs)
     actions = trpo.Gaussian.sample(policy)
     rewards = -((actions[:, 0] - 0.3) ** 2)
-    batch = trpo.Batch(obs, actions, policy, old_values=torch.zeros(len(obs)), advantages=rewards - rewards.mean())
+    no_masks, values, advantages = obs[:, :0], torch.zeros(len(obs)), rewards - rewards.mean()
+    batch = trpo.Batch(obs, no_masks, actions, policy, values, advantages, advantages)
 
     measure = partial(trpo.surrogate_and_kl, agent=agent, batch=batch)
     step, gradient, _ = trpo.natural_step(theta, agent, batch, args)

@@ -6,8 +6,9 @@ A folder imports only from those before it: this one's own modules, `envs`, `run
 from common.harness.compiling import compilable, compiled
 from common.harness.device import can_fuse, require_memory, to_host
 from common.harness.envs.contract import require_finite
-from common.harness.envs.making import PlainEnv, make_env
-from common.harness.envs.spaces import Bounds, Sizes, any_batch
+from common.harness.envs.making import make_env
+from common.harness.envs.plain import PlainEnv
+from common.harness.envs.spaces import ILLEGAL, Bounds, Sizes, any_batch
 from common.harness.envs.vector import Envs, Step
 from common.harness.errors import TrainingError, UsageError, say
 from common.harness.flags import (

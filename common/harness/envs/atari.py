@@ -10,7 +10,6 @@ import numpy as np
 
 from common.harness.errors import import_extra, say_once
 
-TIME_LIMIT = 27_000  # the usual 108,000 frames
 _FRAME_SKIP = 4
 
 

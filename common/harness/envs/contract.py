@@ -52,15 +52,9 @@ def declared_space(env: gym.Env[Any, Any], env_id: str, name: str) -> gym.Space[
     return space
 
 
-def guard_time_limits(env: Any, env_id: str) -> None:
+class CheckedStep(gym.Wrapper[Any, Any, Any, Any]):
     """`TimeLimit` unpacks each step, and would fail with a traceback before our own check could name the cause."""
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.TimeLimit):
-            env.env = _CheckedStep(env.env, env_id)
-        env = env.env
 
-
-class _CheckedStep(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gym.Env[Any, Any], env_id: str) -> None:
         super().__init__(env)
         self._id = env_id

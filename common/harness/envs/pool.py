@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from common.harness.device import usable_cores
-from common.harness.envs.making import PlainEnv
+from common.harness.envs.plain import PlainEnv
 from common.harness.errors import UsageError, import_extra
 from common.harness.flags import VectorArgs
 from common.harness.seeds import derive_seed
@@ -22,12 +22,15 @@ class Pool:
         seeds = [derive_seed(args.seed, index, step) for index in range(args.num_envs)]
         limit = {"max_episode_steps": args.max_episode_steps} if args.max_episode_steps else {}
         self._pool = envpool.make_gymnasium(args.env_id, num_envs=len(seeds), num_threads=threads, seed=seeds, **limit)
-        if self._pool.observation_space.shape != model.sizes.obs_shape:
-            raise UsageError(f"EnvPool's {args.env_id} has other observations than Gymnasium's: use --vector sync")
+        if self._pool.observation_space.shape != model.sizes.obs_shape or model.sizes.masked:
+            raise UsageError(
+                f"EnvPool's {args.env_id} has other observations or masks than Gymnasium's: use --vector sync"
+            )
         self._model = model
         self._info: dict[str, Any] = {}
         self._count = args.num_envs
         self.board = {"first_obs": np.zeros((args.num_envs, *model.sizes.obs_shape), np.float32)}
+        self.board["mask"] = np.ones((args.num_envs, *model.mask.shape), bool)
         self.place = f"{threads} EnvPool thread{'s' * (threads > 1)}"
 
     def reset(self, indices: np.ndarray | None = None) -> np.ndarray:

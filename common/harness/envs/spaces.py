@@ -1,19 +1,23 @@
 """Observations and actions as the networks see them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from common.harness.envs.contract import describe
 from common.harness.errors import UsageError
 
+ILLEGAL = -1e8  # the logit of a choice that must not be made
+_NO_BOUND = 1e30  # bounds like float32's maximum stand for none
 _SMALLEST_IMAGE = 36  # the side below which the Nature CNN has no output
 _Act = TypeVar("_Act", bound=Callable[..., np.ndarray])
 
@@ -23,10 +27,19 @@ class Sizes:
     """All that a network needs to know of an environment."""
 
     obs_shape: tuple[int, ...]  # (features,), or (channels, height, width) for uint8 images
-    act_dim: int  # action dimensions, or the number of discrete actions
+    act_dim: int  # action dimensions, or the choices of all of a discrete action's parts together
     discrete: bool = False
     low: tuple[float, ...] = ()  # the bounds of each action dimension
     high: tuple[float, ...] = ()
+    choices: tuple[int, ...] = ()  # of each part of a discrete action
+    masked: bool = field(default=False, compare=False)  # whether the environment says which choices are legal
+    stretched: bool = field(default=True, compare=False)  # whether [−1, 1] stands for a dimension's bounds
+    brightest: tuple[int, ...] = field(default=(255,), compare=False)  # the bound of each channel of an image
+    layout: tuple[tuple[str, int, int, str], ...] = field(default=(), compare=False)  # key, start, stop and encoding
+
+    def __post_init__(self) -> None:
+        if self.discrete and not self.choices:
+            object.__setattr__(self, "choices", (self.act_dim,))
 
     @property
     def obs_dim(self) -> int:
@@ -38,25 +51,49 @@ class Sizes:
 
     @cached_property
     def bounded(self) -> bool:
-        """Whether actions can be squashed into the bounds. Bounds like float32's maximum stand for none."""
-        return not self.discrete and all(abs(bound) < 1e30 for bound in self.low + self.high)
-
-    def stretch(self, actions: np.ndarray) -> np.ndarray:
-        """Actions in [−1, 1] as actions in each dimension's bounds. Discrete and unbounded ones stay as they are."""
-        if not self.bounded:
-            return actions
-        middle, radius = self.middle_and_radius
-        return middle + radius * actions
-
-    def in_words(self) -> str:
-        shape = "×".join(map(str, self.obs_shape))
-        actions = f"{self.act_dim} discrete actions" if self.discrete else f"actions from {self.low} to {self.high}"
-        return f"observations of size {shape} and {actions}"
+        """Whether actions can be squashed into the bounds."""
+        return not self.discrete and all(abs(bound) < _NO_BOUND for bound in self.low + self.high)
 
     @cached_property
     def middle_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
-        low, high = np.array(self.low), np.array(self.high)
-        return (high + low) / 2, (high - low) / 2
+        """A dimension that lacks a bound has the radius 1, around 0 or its bound that is nearest to 0."""
+        low, high = np.clip([self.low, self.high], -_NO_BOUND, _NO_BOUND)
+        both = (np.abs([low, high]) < _NO_BOUND).all(0)
+        return np.where(both, (high + low) / 2, np.clip(0, low, high)), np.where(both, (high - low) / 2, 1)
+
+    @cached_property
+    def narrow(self) -> np.ndarray:
+        """The action dimensions whose range float32 cannot resolve beside its offset."""
+        middle, radius = self.middle_and_radius
+        return np.flatnonzero((radius > 0) & (radius < 1e-5 * np.abs(middle)))
+
+    def stretch(self, actions: Any) -> Any:
+        """The networks' actions as `Envs` takes them: from [−1, 1] to the bounds, or a lone part without its axis."""
+        if self.discrete:
+            return actions[:, 0] if actions.shape[1:] == (1,) else actions
+        middle, radius = self.middle_and_radius
+        return middle + radius * actions if self.stretched and self.low else actions
+
+    def by_part(self, logits: Tensor, masks: Tensor | None) -> Tensor:
+        """(batch, act) -> (batch, parts, most choices). Illegal choices, and a shorter part's padding, get no chance."""
+        if self.masked:
+            logits = logits.where(masks, ILLEGAL)  # type: ignore[arg-type]
+        most = max(self.choices)
+        if min(self.choices) == most:
+            return logits.unflatten(1, (-1, most))
+        parts = logits.split(list(self.choices), dim=1)
+        return torch.stack([pad(part, (0, most - part.shape[1]), value=2 * ILLEGAL) for part in parts], dim=1)
+
+    def pixels(self, images: Tensor) -> Tensor:
+        """uint8 images, (batch, channels, height, width), from 0 to 1."""
+        if len(set(self.brightest)) == 1:
+            return images / self.brightest[0]
+        return torch.stack([images[:, channel] / bound for channel, bound in enumerate(self.brightest)], dim=1)
+
+    def in_words(self) -> str:
+        shape, choices = "×".join(map(str, self.obs_shape)), "×".join(map(str, self.choices))
+        actions = f"{choices} discrete actions" if self.discrete else f"actions from {self.low} to {self.high}"
+        return f"observations of size {shape} and {actions}"
 
 
 class Bounds(torch.nn.Module):
@@ -67,6 +104,9 @@ class Bounds(torch.nn.Module):
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
+        for number in sizes.narrow:
+            cure = "wrap the environment in gymnasium.wrappers.RescaleAction"
+            raise UsageError(f"float32 cannot resolve the range of action {number} beside its offset: {cure}")
         for name, value in zip(("middle", "radius"), sizes.middle_and_radius, strict=True):
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32))
 
@@ -74,7 +114,7 @@ class Bounds(torch.nn.Module):
         return self.middle + self.radius * actions
 
     def to_unit(self, actions: Tensor) -> Tensor:
-        return (actions - self.middle) / self.radius.clamp(min=1e-12)  # a dimension may be fixed
+        return (actions - self.middle) / self.radius.where(self.radius > 0, 1)  # a dimension may be fixed
 
 
 def channels_first(picture: np.ndarray) -> np.ndarray:
@@ -83,6 +123,16 @@ def channels_first(picture: np.ndarray) -> np.ndarray:
     if picture.shape[-1] < picture.shape[-3]:
         picture = np.moveaxis(picture, -1, -3)
     return picture.reshape(-1, *picture.shape[-2:])
+
+
+def as_pixels(picture: np.ndarray, brightest: int = 255) -> np.ndarray:
+    if picture.dtype != np.uint8:
+        low, high = picture.min(), picture.max()
+        if low < 0 or high > 255 or (picture.dtype.kind == "f" and 0 < high <= 1 < brightest):
+            found = f"pictures were declared as uint8, but are {picture.dtype} from {low:g} to {high:g}"
+            raise UsageError(f"{found}: scale them to the declared bounds, or declare them as they are")
+        picture = picture.round() if picture.dtype.kind == "f" else picture
+    return picture.astype(np.uint8, order="C")
 
 
 def image_shape(shape: tuple[int, ...], stacks: bool) -> tuple[int, ...] | None:
@@ -94,14 +144,17 @@ def image_shape(shape: tuple[int, ...], stacks: bool) -> tuple[int, ...] | None:
 
 
 def any_batch(act: _Act) -> _Act:
-    """Let an agent's `act` take one observation or a batch, flat or in the environment's own shape."""
+    """Let an agent's `act` take one observation or a batch, flat or in the environment's own shape, and their masks."""
 
     @wraps(act)
-    def reshaped(agent: Any, obs: Any, *args: Any, **kwargs: Any) -> np.ndarray:
-        wanted = agent.sizes.obs_shape
-        if getattr(obs, "shape", ())[1:] == wanted:
-            return act(agent, obs, *args, **kwargs)
-        batch, leading = _as_batch(obs, wanted)
+    def reshaped(agent: Any, obs: Any, *args: Any, mask: Any = None, **kwargs: Any) -> np.ndarray:
+        batch, leading = _as_batch(obs, agent.sizes.obs_shape)
+        if agent.sizes.masked:
+            if np.size(mask) != len(batch) * agent.sizes.act_dim or mask is None:
+                raise UsageError(f"this policy needs mask=, with {agent.sizes.act_dim} values for each observation")
+            kwargs["mask"] = np.reshape(mask, (len(batch), -1)).astype(bool)
+        elif mask is not None:
+            raise UsageError("this policy was trained without masks: drop mask=")
         actions = act(agent, batch, *args, **kwargs)
         return actions.reshape(leading + actions.shape[1:])
 
@@ -111,8 +164,10 @@ def any_batch(act: _Act) -> _Act:
 def _as_batch(obs: Any, wanted: tuple[int, ...]) -> tuple[np.ndarray, tuple[int, ...]]:
     """`obs` as (batch, *wanted), and its axes that count observations: none for a single one."""
     with suppress(TypeError, ValueError):
-        array = np.asarray(obs, np.uint8 if wanted[1:] else float)
-        for count in dict.fromkeys([1, 0, *range(2, array.ndim)]):  # a batch is the likeliest reading
+        array = as_pixels(np.asarray(obs), brightest=1) if wanted[1:] else np.asarray(obs, float)
+        if array.shape[1:] == wanted:
+            return array, array.shape[:1]
+        for count in [0] if array.shape == wanted else [1, 0, *range(2, array.ndim)]:  # a batch is the likeliest
             own = array.shape[count:]
             if array.ndim >= count and math.prod(own) == math.prod(wanted):
                 rows = array.reshape(-1, *own)
@@ -124,3 +179,14 @@ def _as_batch(obs: Any, wanted: tuple[int, ...]) -> tuple[np.ndarray, tuple[int,
         f"act takes observations of shape ({shape}), not {describe(obs)}: "
         "pass each Dict, Tuple or Discrete one through gymnasium.spaces.flatten(env.observation_space, obs)"
     )
+
+
+def layout_of(space: gym.Space[Any], key: str = "", start: int = 0) -> Iterator[tuple[str, int, int, str]]:
+    """Where `gymnasium.spaces.flatten` puts each part of an observation, and whether as one-hot."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for name, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from layout_of(part, f"{key}[{name!r}]", start)
+            start += gym.spaces.flatdim(part)
+    else:
+        one_hot = isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
+        yield f"obs{key}", start, start + gym.spaces.flatdim(space), f"one-hot of {space}" if one_hot else "values"

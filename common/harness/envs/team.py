@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from common.harness.envs.making import PlainEnv
+from common.harness.envs.plain import PlainEnv
 from common.harness.envs.workers import Crew, shares
 from common.harness.seeds import derive_seed, seed_everything
 
@@ -32,7 +32,8 @@ class Team:
         obs_type = model.observation_space.dtype
         fields = [
             ("playing", bool),
-            ("action", np.int64) if sizes.discrete else ("action", float, (sizes.act_dim,)),
+            ("action", np.int64 if sizes.discrete else float, model.action_space.shape),
+            ("mask", bool, model.mask.shape),  # of the legal choices in the state that is next acted in
             ("obs", obs_type, sizes.obs_shape),
             ("reward", float),
             ("terminated", bool),
@@ -95,6 +96,7 @@ class _Share:
             seed_everything(derive_seed(*seeds))
         for row, seed in enumerate(seeds):
             self._board["first_obs"][row], _ = self._envs[row].reset(seed=seed)
+            self._board["mask"][row] = self._envs[row].mask
 
     def step(self) -> None:
         board = self._board
@@ -105,6 +107,8 @@ class _Share:
             obs[row], rewards[row], terminated[row], truncated[row], _ = outcome
             if outcome[2] or outcome[3]:
                 self._end_episode(row)
+        if board["mask"].size:
+            board["mask"][:] = [env.mask for env in self._envs]
 
     def _end_episode(self, row: int) -> None:
         board, env = self._board, self._envs[row]

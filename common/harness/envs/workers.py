@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from common.harness.device import usable_cores
-from common.harness.envs.making import PlainEnv
+from common.harness.envs.plain import PlainEnv
 from common.harness.errors import TrainingError, UsageError
 from common.harness.flags import RunArgs
 from common.harness.seeds import derive_seed, seed_everything

@@ -15,7 +15,7 @@ from common.harness.device import out_of_memory
 from common.harness.errors import TrainingError, UsageError
 from common.harness.files import atomic
 
-FORMAT = 1
+FORMAT = 2
 
 
 def portable(value: Any, name: str = "checkpoint") -> Any:

@@ -19,26 +19,21 @@ from common.harness.errors import UsageError
 from common.harness.flags import RunArgs
 from common.harness.seeds import derive_seed, get_random_state, set_random_state
 
-Policy = Callable[[np.ndarray], np.ndarray]  # a batch of raw observations -> a batch of actions
+Policy = Callable[..., np.ndarray]  # a batch of raw observations, and `mask=` if there are masks -> a batch of actions
 _Info = dict[str, float]
 _SIDE_BY_SIDE = 16  # the most episodes that are played at once
 
 
 def evaluate(
-    policy: Policy, sizes: Sizes, args: RunArgs, folder: Path, step: int, infos: list[_Info] | None = None
-) -> list[float]:
-    """The raw returns of --episodes episodes, from the same starts every time, on environments of their own.
-
-    Each episode's logged info is added to `infos`.
-    """
+    policy: Policy, sizes: Sizes, args: RunArgs, videos: Path, steps: list[tuple[Any, ...]] | None = None
+) -> tuple[list[float], list[_Info]]:
+    """The raw returns and logged infos of --episodes episodes, from the same starts every time, on their own copies."""
     random_state = get_random_state(cpu := torch.device("cpu"))  # an environment may draw on the global generators
     try:
-        episodes = list(episodes_of(policy, sizes, args, folder / f"videos/step-{step}", None))
+        episodes = list(episodes_of(policy, sizes, args, videos, steps))
     finally:
         set_random_state(random_state, cpu)
-    if infos is not None:
-        infos += [info for _, _, info in episodes]
-    return [total for total, _, _ in episodes]
+    return [total for total, _, _ in episodes], [info for _, _, info in episodes]
 
 
 def episodes_of(
@@ -84,10 +79,12 @@ def _play_wave(
     starts = team.begin([derive_seed(args.seed, episode) for episode in wave])
     obs = np.resize(starts, team.board["obs"].shape)
     playing = np.arange(len(obs)) < len(wave)
+    masked = team.board["mask"].size > 0
     if shown:
         shown.begin(wave[0])
     while playing.any():
-        actions = policy(np.resize(obs, (width, *obs.shape[1:])))[wave[0] % width :][: len(obs)]
+        masks = {"mask": np.resize(team.board["mask"], (width, *team.board["mask"].shape[1:]))} if masked else {}
+        actions = policy(np.resize(obs, (width, *obs.shape[1:])), **masks)[wave[0] % width :][: len(obs)]
         require_finite(where, observation=obs[playing], action=actions[playing])
         if shown:
             shown.add_frame()

@@ -26,11 +26,17 @@ def success_rate(outcomes: Collection[float | None]) -> float | None:
     return sum(map(bool, outcomes)) / len(outcomes)
 
 
+def score(value: float, decimals: str) -> str:
+    """In the format `decimals`, unless that would hide its digits."""
+    return f"{value:.3g}" if 0 < abs(value) < 1 else f"{value:{decimals}}"
+
+
 def describe_network(sizes: Sizes, kind: str) -> str:
     inputs = f"{sizes.obs_dim:,} input{'s' * (sizes.obs_dim > 1)}"
     network = f"CNN on {'×'.join(map(str, sizes.obs_shape))}" if sizes.image else f"{kind} on {inputs}"
-    actions = f"{sizes.act_dim:,} {'discrete' if sizes.discrete else 'continuous'} action"
-    return f"Network: {network}, for {actions}{'s' * (sizes.act_dim > 1)}."
+    actions = f"{sizes.act_dim:,} {'discrete' if sizes.discrete else 'continuous'} action{'s' * (sizes.act_dim > 1)}"
+    parts = f" in {len(sizes.choices)} parts" if sizes.choices[1:] else ""
+    return f"Network: {network}, for {actions}{parts}{', with masks' * sizes.masked}."
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -58,7 +64,7 @@ class Progress:
         self._said = now
         pace = self.pace(step)
         left = tqdm.format_interval(max(0, self._budget - step) / pace)
-        recent = f"return {fmean(self.returns):,.1f}" if self.returns else "no episode finished yet"
+        recent = f"return {score(fmean(self.returns), ',.1f')}" if self.returns else "no episode finished yet"
         line = f"step {step:,} of {self._budget:,}, {pace:,.0f}/s, {left} left, {recent}"
         if self._bar.disable:
             say(line)
@@ -132,7 +138,7 @@ class Journal:
         row = dict(step=step, mean_return=mean, std_return=std, episodes=self._args.episodes, seconds=self.seconds)
         self.logger.rows("eval.tsv", row)
         self.logger.scalars(step, {"eval/episodic_return": mean})
-        line = f"step {step:,}: evaluation return {mean:,.1f} ± {std:,.1f}"
+        line = f"step {step:,}: evaluation return {score(mean, ',.1f')} ± {score(std, ',.1f')}"
         if (rate := success_rate([info.get("is_success") for info in infos])) is not None:
             self.logger.scalars(step, {"eval/success_rate": rate})
             line += f", success rate {rate:.0%}"

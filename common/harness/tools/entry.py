@@ -1,6 +1,7 @@
 """The ways into a script besides `train`: its command line, a saved agent, and --play."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,8 +9,9 @@ from typing import Any, TypeVar
 import torch
 
 from common.harness.device import pick_device
+from common.harness.envs.making import make_env
 from common.harness.envs.spaces import Sizes
-from common.harness.errors import exit_status
+from common.harness.errors import UsageError, exit_status
 from common.harness.flags import RunArgs, note_idle, parse
 from common.harness.runs.checkpoint import load_checkpoint, load_weights
 from common.harness.runs.record import note_other_code
@@ -51,7 +53,15 @@ def play_run(load: Callable[[str, torch.device], Any], args: RunArgs, algorithm:
     if args.export:
         playing = ("episodes", "stochastic", "save_trajectories", "render", "capture_video", "env_*")
         note_idle(args, "with --export, which plays nothing", *playing)
-        export(load(str(args.play), torch.device("cpu")), Path(args.export))
+        agent = load(str(args.play), torch.device("cpu"))
+        export(agent, Path(args.export), agent.sizes.layout or _layout(args))
         return []
     agent = load(str(args.play), pick_device(args))
     return play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)
+
+
+def _layout(args: RunArgs) -> tuple[Any, ...]:
+    """For a run that has not saved it, from the environment, if that is at hand."""
+    with suppress(UsageError), make_env(args) as env:
+        return env.sizes.layout
+    return ()

@@ -1,6 +1,7 @@
 """--export: a policy as a file that runs with nothing of ours installed."""
 
 import io
+import json
 import logging
 import warnings
 from collections.abc import Callable
@@ -15,57 +16,80 @@ from torch import Tensor
 from common.harness.envs.spaces import Sizes
 from common.harness.errors import UsageError, import_extra, say
 from common.harness.files import atomic, require_new_file
+from common.stats import unit
 
 
 class _Policy(torch.nn.Module):
     """Raw observations in, actions within the bounds out. It holds the method, so the file gets no critic."""
 
-    def __init__(self, for_export: Callable[[Tensor], Tensor], sizes: Sizes) -> None:
+    def __init__(self, for_export: Callable[..., Tensor], sizes: Sizes) -> None:
         super().__init__()
         self.for_export, self.sizes = for_export, sizes
 
-    def forward(self, obs: Tensor) -> Tensor:
-        actions = self.for_export(obs)
+    def forward(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
+        actions = self.for_export(obs) if mask is None else self.for_export(obs, mask.bool())
         if self.sizes.discrete:
-            return actions
+            return self.sizes.stretch(actions)
         actions = actions.double()
-        if self.sizes.bounded:
+        if self.sizes.stretched:
             middle, radius = map(torch.tensor, self.sizes.middle_and_radius)
             actions = middle + radius * actions
         low, high = (torch.tensor(bound, dtype=torch.float64) for bound in (self.sizes.low, self.sizes.high))
-        return actions.maximum(low).minimum(high).float()
+        actions = actions.maximum(low).minimum(high)
+        return actions if len(self.sizes.narrow) else actions.float()
 
 
-def export(agent: Any, path: Path) -> None:
+def export(agent: Any, path: Path, layout: tuple[tuple[str, int, int, str], ...]) -> None:
     require_new_file(path, "--export", ".pt2", ".onnx")
     if path.suffix == ".onnx":
         import_extra("onnxscript", "onnx")
     if not hasattr(agent, "for_export"):
         raise UsageError("this script's Agent has no `for_export`: copy the method from the script that it came from")
     sizes = agent.sizes
-    generator = np.random.default_rng(0)
-    shape = (8, *sizes.obs_shape)
-    obs = generator.integers(256, size=shape, dtype=np.uint8) if sizes.image else generator.standard_normal(shape, "f")
-    if not np.array_equal(agent.act(obs), agent.act(obs)):
+    inputs = _examples(agent)
+    expected = agent.act(**inputs)
+    if not np.array_equal(expected, agent.act(**inputs)):
         raise UsageError("this script's `act` answers the same input differently: a file holds no memory or noise")
-    example = (torch.from_numpy(obs),)
+    example = tuple(map(torch.from_numpy, inputs.values()))
     program = _movable(_Policy(agent.cpu().requires_grad_(False).for_export, sizes).eval(), example)
 
-    expected = agent.act(obs) if sizes.discrete else agent.act(obs).clip(sizes.low, sizes.high)
-    if not np.allclose(program.module()(*example), expected, rtol=0, atol=1e-4 * max(1, np.abs(expected).max())):
+    expected = expected if sizes.discrete else expected.clip(sizes.low, sizes.high)
+    tolerance = 0 if sizes.discrete else 1e-4 * sizes.middle_and_radius[1]
+    if not np.allclose(program.module()(*example), expected, rtol=1e-6 if sizes.discrete else 1e-5, atol=tolerance):
         raise UsageError("this script's `for_export` and `act` give different actions: make the same change in both")
+    text = json.dumps([dict(zip(("key", "start", "stop", "encoding"), part, strict=True)) for part in layout])
     try:
-        content = _as_pt2(program) if path.suffix == ".pt2" else _as_onnx(program)
+        content = _as_pt2(program, text) if path.suffix == ".pt2" else _as_onnx(program, list(inputs), text)
         with atomic(path) as file:  # from memory: torch's own writer aborts the process on a full disk
             file.write(content)
     except (OSError, RuntimeError) as error:
         raise UsageError(f"cannot export to {path}: {str(error).strip().splitlines()[0]}") from None
-    say(f"Exported to {path}: it takes {obs.dtype} observations of shape (batch, {str(list(shape[1:]))[1:-1]}).")
+    takes = (
+        f"`{name}`, {array.dtype} of shape (batch, {str(list(array.shape[1:]))[1:-1]})"
+        for name, array in inputs.items()
+    )
+    say(f"Exported to {path}. It takes {', and '.join(takes)}.")
+    for key, start, stop, encoding in () if sizes.image else layout:
+        say(f"  [{start}:{stop}] {key}, {encoding}")
 
 
-def _movable(policy: _Policy, example: tuple[Tensor]) -> torch.export.ExportedProgram:
+def _examples(agent: Any) -> dict[str, np.ndarray]:
+    """Observations like those that the agent has seen, in float64 if float32 could not resolve them; and masks."""
+    generator, sizes = np.random.default_rng(0), agent.sizes
+    shape, mean, std = (8, *sizes.obs_shape), np.zeros(1), np.ones(1)
+    if (units := getattr(agent, "obs_units", None)) and units.moments:
+        mean, std = units.unshift(units.moments.mean), unit(units.moments.var)
+    elif stats := getattr(agent, "obs_stats", None):
+        mean, std = stats.mean, unit(stats.var)
+    precise = np.any(std < 1e-5 * np.abs(mean))
+    obs = generator.normal(mean, std, shape).astype(np.float64 if precise else np.float32)
+    inputs = {"obs": generator.integers(256, size=shape, dtype=np.uint8) if sizes.image else obs}
+    return inputs | ({"mask": generator.random((8, sizes.act_dim)) < 0.5} if sizes.masked else {})
+
+
+def _movable(policy: _Policy, example: tuple[Tensor, ...]) -> torch.export.ExportedProgram:
     """Its weights are buffers, which `.to(device)` moves, and nothing in it names a device or a source file."""
-    shapes = [{0: torch.export.Dim("batch")}]
+    shapes = [{0: torch.export.Dim("batch")}] * len(example)
     traced: Any = torch.export.export(policy, example, dynamic_shapes=shapes).module(check_guards=False)
     for node in traced.graph.find_nodes(op="get_attr"):
         name = f"weight_{node.name}"
@@ -84,13 +108,14 @@ def _movable(policy: _Policy, example: tuple[Tensor]) -> torch.export.ExportedPr
     return program
 
 
-def _as_pt2(program: torch.export.ExportedProgram) -> bytes:
-    torch.export.save(program, content := io.BytesIO())
+def _as_pt2(program: torch.export.ExportedProgram, layout: str) -> bytes:
+    torch.export.save(program, content := io.BytesIO(), extra_files={"layout": layout})
     return content.getvalue()
 
 
-def _as_onnx(program: torch.export.ExportedProgram) -> bytes:
+def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], layout: str) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the torchvision operators that it lacks
     with warnings.catch_warnings(action="ignore"):
-        model: Any = torch.onnx.export(program, input_names=["obs"], output_names=["actions"], verbose=False)
+        model: Any = torch.onnx.export(program, input_names=inputs, output_names=["actions"], verbose=False)
+    model.model.metadata_props["layout"] = layout
     return bytes(model.model_proto.SerializeToString())

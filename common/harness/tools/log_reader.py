@@ -26,14 +26,26 @@ _ARRAYS = {"o": "observations", "a": "actions", "r": "rewards", "o2": "next_obse
 
 
 def read_experiences(
-    path: str | Path, widths: dict[str, int], sizes: Sizes, env_id: str, optional: tuple[str, ...] = ()
+    path: str | Path,
+    widths: dict[str, int],
+    sizes: Sizes,
+    env_id: str,
+    optional: tuple[str, ...] = (),
+    env_kwargs: str | None = None,
 ) -> Iterator[dict[str, np.ndarray]]:
-    """Blocks of float32 (rows, width) arrays by name. An `optional` name may be missing or NaN, and is then NaN."""
+    """Blocks of (rows, width) arrays by name: float32, or float64 for observations that have more digits.
+
+    An `optional` name may be missing or NaN, and is then NaN.
+    """
     path = Path(path)
-    with suppress(OSError, ValueError, KeyError, TypeError):  # two tasks can have the same sizes
-        source = json.loads(path.with_name("args.json").read_text(encoding="utf-8"))["args"]["env_id"]
-        if source != env_id:
-            raise UsageError(f"{path} is in a run on {source}, not {env_id}: use --env-id {source}, or another log")
+    source = {}
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        source = dict(json.loads(path.with_name("args.json").read_text(encoding="utf-8"))["args"])
+    cure = "give the same, or to use it anyway copy the log out of its run folder"
+    if source.get("env_id", env_id) != env_id:  # two tasks can have the same sizes
+        raise UsageError(f"{path} is in a run on {source['env_id']}, not {env_id}: {cure}")
+    if env_kwargs and json.loads(source.get("env_kwargs", env_kwargs)) != json.loads(env_kwargs):
+        raise UsageError(f"{path} is in a run with --env-kwargs {source['env_kwargs']}, not {env_kwargs}: {cure}")
     try:
         if path.suffix == ".npz":
             yield _trajectories(path, widths, sizes, optional)
@@ -42,7 +54,8 @@ def read_experiences(
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             encoding = "utf-16" if stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
             with io.TextIOWrapper(stream, encoding, errors="replace") as text:
-                yield from _blocks(_lines(text, 1_000_000 + 50 * sum(widths.values())), widths, sizes, optional)
+                lines = _lines(text, 1_000_000 + 50 * sum(widths.values()), own=bool(source))
+                yield from _blocks(lines, widths, sizes, optional)
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile, csv.Error, ValueError) as error:
         raise UsageError(f"cannot prefill from {path}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -60,10 +73,17 @@ def _trajectories(path: Path, widths: dict[str, int], sizes: Sizes, optional: tu
             images = values.ndim > 2 and key != "a"  # whose axes are in another order than a flattened picture's
             if not count or values.shape[:1] != (count,) or values.size != count * width or images:
                 raise ValueError(f"`{name}` has shape {values.shape}, and this run needs ({count or 'steps'}, {width})")
-            columns[key] = values.reshape(count, width).astype(np.float32)
+            columns[key] = _narrowed(key, values.reshape(count, width).astype(float))
             _require_valid(key, columns[key], sizes, optional, lambda row, _, name=name: f"row {row} of `{name}`")
     say(f"Prefilled {count:,} transitions.")
     return columns
+
+
+def _narrowed(key: str, values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):  # too large for float32 is refused later, as infinite
+        single = values.astype(np.float32)
+        more_digits = key in ("o", "o2") and np.isfinite(single).all() and not np.allclose(single, values, 5e-9, 0)
+    return values if more_digits else single
 
 
 def _require_valid(
@@ -79,11 +99,14 @@ def _require_valid(
         raise ValueError(f"{where(row, column)}: {values[row, column]} is not {expected}. Mend it, or use another log")
 
 
-def _lines(text: TextIO, limit: int) -> Iterator[tuple[int, str]]:
+def _lines(text: TextIO, limit: int, own: bool) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: text.readline(limit), ""), 1):
         if len(line) == limit:
             raise ValueError(f"line {number} passes the limit of {limit:,} characters: is this a log?")
-        yield number, line
+        if own and not line.endswith("\n"):  # a run ends each line, so this one may stop in the middle of a number
+            say(f"Dropping line {number} of the log, the last: it was cut short.")
+        else:
+            yield number, line
 
 
 def _blocks(
@@ -94,11 +117,10 @@ def _blocks(
     names = [name for group in wanted.values() for name in group]
     rows, count = _rows(lines, delimiter, header, [header.index(name) for name in names]), 0
     while block := list(itertools.islice(rows, _BLOCK)):
-        with np.errstate(over="ignore"):  # too large for float32 is refused below, as infinite
-            table = np.array([values for _, values in block], np.float32)
+        table = np.array([values for _, values in block])
         columns = {key: np.full((len(block), width), np.nan, np.float32) for key, width in widths.items()}
         for key, group in wanted.items():
-            columns[key] = table[:, [names.index(name) for name in group]]
+            columns[key] = _narrowed(key, table[:, [names.index(name) for name in group]])
             _require_valid(key, columns[key], sizes, optional, partial(_cell, block, group))
         count += len(block)
         yield columns
@@ -151,10 +173,7 @@ def _rows(
         )
         if not text.strip(delimiter + ' "\x1a'):
             continue
-        # Without its newline the last line may end in the middle of a number, which matters if we read that cell.
-        if text == line and (
-            len(cells) < len(header) or (len(header) - 1 in places and header[-1] != "d") or not cells[max(places)]
-        ):
+        if text == line and (len(cells) < len(header) or not cells[max(places)]):
             say(f"Dropping line {number} of the log, the last: it was cut short.")
             continue
         if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):

@@ -21,6 +21,11 @@ class ExperienceLog:
         numbers = run.step - len(envs) + envs
         columns: dict[Any, Any] = {"Epoch": numbers // self._steps_per_epoch, "Step": numbers}
         columns |= {key: array for key, array in arrays.items() if key != "d"}
+        for key in ("o", "o2"):  # nine digits where they are enough
+            single = columns[key].astype(np.float32)
+            columns[key] = (
+                single if columns[key].dtype == np.float32 or (single == columns[key]).all() else columns[key]
+            )
         columns |= {"d": step.terminated, "Time": run.seconds, "truncated": step.truncated, "env": envs, **(last or {})}
         if numbers[0] == 0:
             row_bytes = 11 * (sum(map(np.size, columns.values())) // len(envs)) - 30

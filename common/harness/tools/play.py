@@ -13,7 +13,7 @@ from common.harness.errors import UsageError, say
 from common.harness.files import atomic, require_new_file, require_writable
 from common.harness.flags import RunArgs
 from common.harness.runs.evaluation import Policy, episodes_of
-from common.harness.runs.journal import success_rate
+from common.harness.runs.journal import score, success_rate
 from common.harness.seeds import seed_everything
 
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated", "episode")
@@ -35,7 +35,7 @@ def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
     steps: list[tuple[Any, ...]] = []
     for total, length, info in episodes_of(policy, sizes, args, videos, steps if args.save_trajectories else None):
         more = "".join(f" {key}={value:g}" for key, value in info.items())
-        say(f"episode={len(returns)} return={total:.2f} length={length}{more}", sys.stdout)
+        say(f"episode={len(returns)} return={score(total, '.2f')} length={length}{more}", sys.stdout)
         returns.append(total)
         infos.append(info)
     if args.save_trajectories:
@@ -47,5 +47,6 @@ def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
             raise UsageError(f"cannot write {target} ({error.strerror}): make room, or choose another path") from None
     if (rate := success_rate([info.get("is_success") for info in infos])) is not None:
         say(f"success_rate={rate:.2f}", sys.stdout)
-    say(f"mean_return={np.mean(returns):.2f} std_return={np.std(returns):.2f} episodes={len(returns)}", sys.stdout)
+    mean, std = (score(float(summary(returns)), ".2f") for summary in (np.mean, np.std))
+    say(f"mean_return={mean} std_return={std} episodes={len(returns)}", sys.stdout)
     return returns

@@ -1,0 +1,201 @@
+"""An environment in the one form that the scripts see."""
+
+import dataclasses
+import math
+from contextlib import suppress
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+
+from common.harness.envs.contract import breach, checked, checked_reset, declared_space
+from common.harness.envs.spaces import Sizes, as_pixels, channels_first, image_shape, layout_of
+from common.harness.errors import TrainingError, UsageError, say_once
+from common.harness.flags import RunArgs
+
+LONGEST_EPISODE = 1_000_000  # without a time limit: one that lasts longer is taken for endless
+_STOCK_SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.", "ale_py.")
+
+
+class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
+    """Observations are fresh flat arrays (or channels-first images); actions are flat, or count from 0."""
+
+    def __init__(self, env: gym.Env[Any, Any], args: RunArgs, images: bool, limited: bool) -> None:
+        super().__init__(env)
+        self._id, self._logged = args.env_id, args.log_info
+        self.info_keys = tuple(dict.fromkeys(("is_success", *self._logged)))
+        self._info: dict[str, Any] = {}  # of the last step
+        self._length, self._longest = 0, math.inf if limited else LONGEST_EPISODE
+        self._seen: Any = declared_space(env, self._id, "observation_space")
+        self._actions: Any = declared_space(env, self._id, "action_space")
+        self._choices, self._exact = _choices(self._actions), _in_float64(self._seen)
+        self.sizes = self._measure(images, args)
+        # A stock simulator's numbers fit float32. Anybody else's may be Unix times.
+        self._dtype = np.float32 if self.is_stock_simulator and self._seen is env.unwrapped.observation_space else float
+        shape = self.sizes.obs_shape
+        self.observation_space = (
+            Box(0, 255, shape, np.uint8) if self.sizes.image else Box(-np.inf, np.inf, shape, self._dtype)
+        )
+        parts, count = self.sizes.choices, self.sizes.act_dim
+        self.action_space = (
+            MultiDiscrete(parts) if parts[1:] else Discrete(count) if parts else Box(-np.inf, np.inf, (count,))
+        )
+
+        known = vars(args)["_known"]
+        if self._choices and "masked" not in known:  # only a reset can tell, and one for a run is enough
+            known["masked"] = (
+                parts == self._choices and self._offered(*checked_reset(env, self._id, seed=args.seed)) is not None
+            )
+        self.sizes = dataclasses.replace(self.sizes, masked=known.get("masked", False))
+        self.mask = np.ones(count * self.sizes.masked, bool)  # the legal choices now; empty without masks
+
+    def _measure(self, images: bool, args: RunArgs) -> Sizes:
+        """What the spaces say; but a saved policy goes on reading them as it learned to."""
+        seen, known = self._seen, vars(args)["_known"]
+        pixels = images and isinstance(seen, Box) and seen.dtype == np.uint8
+        image = image_shape(seen.shape, stacks=not args.raw_frames) if pixels else None
+        shape = image or (_flat_size(seen, self._id),)
+        brightest = tuple(channels_first(seen.high).max((1, 2)).clip(1).tolist()) if image else (255,)
+        more: dict[str, Any] = {"brightest": known.get("brightest", brightest), "layout": tuple(layout_of(seen))}
+        if self._choices:
+            joint = (math.prod(self._choices),)  # one choice among all the combinations
+            choices = joint if known.get("choices") == joint else self._choices
+            return Sizes(shape, sum(choices), True, choices=choices, **more)
+        if not (isinstance(self._actions, Box) and np.issubdtype(self._actions.low.dtype, np.floating)):
+            raise UsageError(
+                f"no script handles {self._id}'s actions, {self._actions}: wrap it as Discrete or float Box"
+            )
+        low, high = (tuple(bound.ravel().tolist()) for bound in (self._actions.low, self._actions.high))
+        return Sizes(shape, len(low), False, low, high, stretched=known.get("stretched", True), **more)
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        obs, info = checked_reset(self.env, self._id, **kwargs)
+        self._length = 0
+        self._read_mask(obs, info)
+        return self._observation(obs), info if isinstance(info, dict) else {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        return self.step_native(self.native_action(action))
+
+    def step_native(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = checked(self._id, "step", self.env.step(action))
+        if not isinstance(reward, float):
+            reward = self._one_number("reward", reward)
+        if not isinstance(terminated, bool | np.bool_):
+            terminated = self._one_number("`terminated`", 0 if terminated is None else terminated)
+        if not isinstance(truncated, bool | np.bool_):
+            truncated = self._one_number("`truncated`", 0 if truncated is None else truncated)
+        self._info = info if isinstance(info, dict) else {}
+        if terminated or truncated:  # the reset may write into the same dictionary
+            self._info = dict(self._info)
+        else:
+            self._read_mask(obs, info)
+            self._length += 1
+            if self._length > self._longest:
+                raise TrainingError(
+                    f"an episode of {self._id} has passed {self._longest:,} steps: give --max-episode-steps"
+                )
+        return self._observation(obs), float(reward), bool(terminated), bool(truncated), self._info
+
+    def native_action(self, action: Any) -> Any:
+        """An action, or a batch of them, as the environment takes it: shaped, inside the bounds, offset by `start`."""
+        space = self._actions
+        if isinstance(space, Discrete):
+            return action + space.start
+        if self._choices:
+            parts = np.asarray(action)
+            if not self.sizes.choices[1:]:
+                parts = np.stack(np.unravel_index(parts, self._choices), axis=-1)
+            return (parts.reshape(parts.shape[:-1] + space.shape) + getattr(space, "start", 0)).astype(space.dtype)
+        shaped = action.reshape(action.shape[:-1] + space.shape)
+        return np.minimum(np.maximum(shaped, space.low), space.high).astype(space.dtype)
+
+    def logged_info(self, info: dict[str, Any] | None = None) -> dict[str, float]:
+        """`is_success` and the values that --log-info names, from `info` or else from the last step's."""
+        info = self._info if info is None else info
+        numbers = {key: _number(info.get(key)) for key in self.info_keys}
+        if numbers["is_success"] is not None and math.isnan(numbers["is_success"]):
+            numbers["is_success"] = 0.0
+        for key in self._logged:
+            if numbers[key] is None:
+                keys = ", ".join(map(str, info)) or "nothing"
+                say_once(f"--log-info: an episode ended with no single number as `{key}`. Its info has {keys}.")
+        return {key: number for key, number in numbers.items() if number is not None}
+
+    @property
+    def is_stock_simulator(self) -> bool:
+        """Whether copies are known to be independent and safe to fork, and slow enough to be worth a second core."""
+        maker = self.unwrapped.spec and self.unwrapped.spec.entry_point
+        return isinstance(maker, str) and maker.startswith(_STOCK_SIMULATORS) and self.render_mode is None
+
+    def _offered(self, obs: Any, info: Any) -> Any:
+        """The mask of the legal actions, in any of the three usual places."""
+        for source in (info, obs):
+            if isinstance(source, dict) and "action_mask" in source:
+                return source["action_mask"]
+        return self.env.get_wrapper_attr("action_masks")() if self.env.has_wrapper_attr("action_masks") else None
+
+    def _read_mask(self, obs: Any, info: Any) -> None:
+        if self.sizes.masked:
+            mask = self._offered(obs, info)
+            flat = np.ones_like(self.mask) if mask is None else np.hstack(mask) if type(mask) in (tuple, list) else mask
+            if np.size(flat) != self.sizes.act_dim:
+                raise breach(self._id, f"must give a mask with a value for each of {self.sizes.act_dim} choices", mask)
+            self.mask = np.array(flat, bool).ravel()
+
+    def _observation(self, obs: Any) -> np.ndarray:
+        seen = self._seen
+        try:
+            if self.sizes.image:
+                plain = as_pixels(channels_first(obs), max(self.sizes.brightest))
+            else:
+                plain = np.array(
+                    obs if isinstance(seen, Box) else gym.spaces.flatten(self._exact, obs), self._dtype
+                ).ravel()
+            # A Discrete one below its range would be flattened without complaint, as if counted from the end.
+            if plain.shape == self.sizes.obs_shape and not (isinstance(seen, Discrete) and obs < seen.start):
+                return plain
+        except (ValueError, TypeError, LookupError):
+            pass
+        raise breach(self._id, f"declared observations in {seen}", obs)
+
+    def _one_number(self, what: str, value: Any) -> float:
+        if (number := _number(value)) is None:
+            raise breach(self._id, f"must give one number as its {what}", value)
+        return number
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return None if value is None else np.asarray(value, float).item()
+    except (ValueError, TypeError):
+        return None
+
+
+def _flat_size(space: gym.Space[Any], env_id: str) -> int:
+    with suppress(NotImplementedError):  # a space of somebody's own need not say
+        if space.is_np_flattenable:
+            return gym.spaces.flatdim(space)
+    raise UsageError(
+        f"{env_id} has observations of no fixed size ({' '.join(str(space).split())}): register a factory that wraps "
+        "it, as with gymnasium.wrappers.FilterObservation or MiniGrid's ImgObsWrapper (see docs/environments.md)"
+    )
+
+
+def _in_float64(space: Any) -> Any:
+    """`flatten` casts each Box to its declared type, which is often float32 only because that is the default."""
+    if isinstance(space, gym.spaces.Dict):
+        return gym.spaces.Dict([(key, _in_float64(part)) for key, part in space.items()])
+    if isinstance(space, gym.spaces.Tuple):
+        return gym.spaces.Tuple(map(_in_float64, space))
+    return Box(-np.inf, np.inf, space.shape, np.float64) if isinstance(space, Box) else space
+
+
+def _choices(space: gym.Space[Any]) -> tuple[int, ...]:
+    """How many values each part of a discrete action has. Other actions have no such parts."""
+    if isinstance(space, MultiBinary):
+        return (2,) * math.prod(space.shape)
+    if isinstance(space, Discrete | MultiDiscrete):
+        return tuple(np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist())
+    return ()
