@@ -1,4 +1,4 @@
-"""Is my change better? Each line against a baseline, with bootstrap intervals that hold for a few seeds.
+"""Is my change better? Each experiment against a baseline, with bootstrap intervals that hold for a few seeds.
 
 Over tasks: the interquartile mean and the probability of improvement of Agarwal et al., Deep Reinforcement Learning at
 the Edge of the Statistical Precipice (arXiv 2108.13264).
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-Pair = tuple[np.ndarray, np.ndarray]  # one task's scores, (…, seeds): a line's, and the baseline's
+Pair = tuple[np.ndarray, np.ndarray]  # one task's scores, (…, seeds): an experiment's, and the baseline's
 Statistic = Callable[[list[Pair]], np.ndarray]
 FEWEST_SEEDS = 3
 _REPLICATES = 10_000
@@ -21,7 +21,7 @@ class Estimate(NamedTuple):
     high: float
 
     def verdict(self, level: float = 0) -> str:
-        return "**better**" if self.low > level else "**worse**" if self.high < level else "the seeds cannot tell"
+        return "**better**" if self.low > level else "**worse**" if self.high < level else "no significant difference"
 
 
 def mean_difference(pairs: list[Pair]) -> np.ndarray:
@@ -44,7 +44,7 @@ def iqm_difference(pairs: list[Pair]) -> np.ndarray:
 
 
 def probability_of_improvement(pairs: list[Pair]) -> np.ndarray:
-    """That a run of the line beats one of the baseline, on a task drawn at random. A tie counts half."""
+    """That a run of the experiment beats one of the baseline, on a task drawn at random. A tie counts half."""
     signs = [np.sign(ours[..., :, None] - theirs[..., None, :]).mean((-2, -1)) for ours, theirs in pairs]
     return (1 + np.mean(signs, axis=0)) / 2
 
@@ -57,9 +57,9 @@ def normalized(pair: Pair) -> Pair:
 
 
 def estimate(statistic: Statistic, pairs: list[Pair], replicates: int = _REPLICATES) -> Estimate:
-    """A bootstrap that draws each task's and line's seeds anew, widened as Student's t widens the normal.
+    """A bootstrap that draws each task's and experiment's seeds anew, widened as Student's t widens the normal.
 
-    The plain bootstrap takes the spread of a few seeds for the true one, and its 95% is then nearer to 85%.
+    The plain bootstrap takes the variance of a few seeds for the true one, and its 95% is then nearer to 85%.
     """
     generator = np.random.default_rng(0)
     groups = [scores for pair in pairs for scores in pair]

@@ -5,8 +5,9 @@
     python benchmarks/report.py runs/mine benchmarks/results/scores.jsonl --tags losses/entropy
 
 It writes table.md, steps.png, seconds.png and runs.jsonl, the compact form of the runs, which it also reads. Runs that
-share --exp-name, script text and flags are seeds of one line. With --baseline, comparison.md says whether each other
-line is better. With --tags, diagnostics.png has those TensorBoard tags.
+share --exp-name, script text and flags are seeds of one experiment. With --baseline, comparison.md says whether
+each other one ends better, and whether it learns sooner.
+With --tags, diagnostics.png has those TensorBoard tags.
 """
 
 import json
@@ -22,6 +23,7 @@ import tyro
 
 from common.harness.errors import UsageError, exit_status, import_extra, say
 from common.harness.runs.checkpoint import load_checkpoint
+from common.text import markdown_row, plot_label
 
 Record = dict[str, Any]
 Panels = dict[str, dict[str, list[np.ndarray]]]  # title -> label -> each seed's (x, y) points
@@ -65,6 +67,7 @@ def read_run(folder: Path, tags: tuple[str, ...]) -> Record | None:
     record |= {"training": episodes[-100:, 2].mean() if len(episodes) else None}
     record |= {"commit": about["commit"], "command": shlex.join(["python", script, *words])}
     record |= {"code": identity.saved_code(folder, script), "history": about.get("history", {})}
+    record |= {"resumed": bool(about.get("resumed_at")), "evaluations": evaluations[:, :2].tolist()}
     record |= {"curve": binned(episodes[:, [0, 4, 2]], saved["step"]), "tags": {}}  # (step, seconds, return)
     if tags:
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -100,24 +103,29 @@ def read_lines(path: Path) -> list[Record]:
 
 
 def settings_of(run: Record) -> dict[str, str]:
-    return identity.settings_of(run["command"]) | run.get("history", {})
+    return identity.settings_of(run["command"]) | run.get("history", {}) | run.get("take", {})
 
 
 def experiment(run: Record) -> str:
-    """Equal for the seeds of one line. A file that was written without the scripts' code goes by the flags alone."""
+    """Equal for the seeds of one experiment. A file that was written without the code goes by the flags alone."""
     return json.dumps([run["script"], run["variant"], run.get("code"), settings_of(run)], sort_keys=True)
 
 
 def each_once(records: list[Record]) -> list[Record]:
-    """A seed of an experiment counts once, however many folders and files hold it."""
+    """A run counts once, however many folders and files hold it. A seed with another result is another experiment."""
     with_code = {(run["command"], round(run["score"], 2)) for run in records if "code" in run}
-    once: dict[tuple[str, int], Record] = {}
+    takes: dict[tuple[str, int], dict[str, Record]] = defaultdict(dict)
     for run in sorted(records, key=lambda run: not run["tags"]):
         if "code" in run or (run["command"], round(run["score"], 2)) not in with_code:
-            once.setdefault((experiment(run), run["seed"]), run)
+            run = {key: value for key, value in run.items() if key != "take"}
+            result = json.dumps([run["score"], [total for *_, total in run["curve"]]])
+            takes[experiment(run), run["seed"]].setdefault(result, run)
+    once = []
+    for runs in takes.values():
+        once += [run | ({"take": {"take": f"take {n}"}} if n > 1 else {}) for n, run in enumerate(runs.values(), 1)]
     if repeats := len(records) - len(once):
-        say(f"Leaving out {repeats} repeat{'s' * (repeats > 1)} of a seed with the same script and flags.")
-    return list(once.values())
+        say(f"Leaving out {repeats} repeat{'s' * (repeats > 1)} of a seed with the same script, flags and result.")
+    return once
 
 
 def write(records: list[Record], path: Path) -> None:
@@ -168,9 +176,11 @@ def table(records: list[Record]) -> str:
             scores = [run["score"] for run in runs]
             training = [run["training"] for run in runs if run["training"] is not None]
             score = number(np.mean(scores)) + (f" ± {number(float(standard_error(scores)))}" if runs[1:] else "")
-            seeds = "; ".join(f"{run['seed']}: {number(run['score'])}" for run in runs)
+            seeds = "; ".join(
+                f"{run['seed']}: {number(run['score'])}{' (resumed)' * run.get('resumed', False)}" for run in runs
+            )
             last = number(np.mean(training)) if training else ""
-            lines.append(f"| {env} | {label} | {runs[0]['budget']:,} | {score} | {seeds} | {last} |")
+            lines.append(markdown_row(env, label, f"{runs[0]['budget']:,}", score, seeds, last))
     return "\n".join(lines)
 
 
@@ -186,34 +196,45 @@ def paired(records: list[Record], baseline: str) -> dict[str, dict[str, tuple[li
             pairs[label][env] = lines[label], lines[found[0]]
     if not pairs:
         labels = ", ".join(sorted({repr(label) for lines in groups.values() for label in lines}))
-        raise UsageError(f"--baseline {baseline} is no line that shares a task with another. The lines are {labels}")
+        raise UsageError(f"--baseline {baseline} is no experiment that shares a task with another. They are {labels}")
     return pairs
 
 
+def mean_evaluation(run: Record) -> float:
+    """Over the whole run, which tells how soon it learns. A warm start's first evaluation is not its own."""
+    return float(np.mean([total for step, total in run["evaluations"] if step]))
+
+
 def comparison(records: list[Record], baseline: str) -> str:
-    lines = [f"| Against {baseline} | On | Estimate | 95% interval | Verdict |", "|---" * 5 + "|"]
+    lines = [markdown_row(f"Against {baseline}", "On", "Estimate", "95% interval", "Verdict"), "|---" * 5 + "|"]
 
     def add(label: str, what: str, found: compare.Estimate, level: float = 0) -> None:
         interval = f"{number(found.low)} to {number(found.high)}"
-        lines.append(f"| {label} | {what} | {number(found.value)} | {interval} | {found.verdict(level)} |")
+        lines.append(markdown_row(label, what, number(found.value), interval, verdict=found.verdict(level)))
 
     for label, tasks in paired(records, baseline).items():
         scores = {}
         for env, (ours, theirs) in tasks.items():
             pair = np.array([run["score"] for run in ours]), np.array([run["score"] for run in theirs])
             if unlike := [v for k, v in differences([ours[0], theirs[0]])[0].items() if k in TERMS]:
-                lines.append(f"| {label} | {env} | | | not comparable: it has {', '.join(unlike)} |")
+                lines.append(markdown_row(label, env, "", "", f"not comparable: it has {', '.join(unlike)}"))
             elif min(map(len, pair)) < compare.FEWEST_SEEDS:
                 gap = number(float(compare.mean_difference([pair])))
-                lines.append(f"| {label} | {env} | {gap} | | under {compare.FEWEST_SEEDS} seeds cannot tell |")
+                lines.append(markdown_row(label, env, gap, "", f"no verdict under {compare.FEWEST_SEEDS} seeds"))
             else:
                 add(label, env, compare.estimate(compare.mean_difference, [pair]))
                 scores[env] = compare.normalized(pair)
+                counts = {sum(step > 0 for step, _ in run.get("evaluations", ())) for run in ours + theirs}
+                if len(counts) == 1 and min(counts) > 1:  # all on one schedule
+                    means = np.array([*map(mean_evaluation, ours)]), np.array([*map(mean_evaluation, theirs)])
+                    add(label, f"{env}, mean evaluation", compare.estimate(compare.mean_difference, [means]))
         if len(scores) < 2:
             continue
         sides = zip(*[(tasks[env][0][0], tasks[env][1][0]) for env in scores], strict=True)
         if any(own.keys() - {"env_id", *TERMS} for side in sides for own in differences(list(side))):
-            lines.append(f"| {label} | all tasks | | | not pooled: the code or flags differ between the tasks |")
+            lines.append(
+                markdown_row(label, "all tasks", "", "", "not pooled: the code or flags differ between the tasks")
+            )
             continue
         pairs, where = list(scores.values()), f"{len(scores)} tasks"
         ours_iqm, theirs_iqm = (compare.interquartile_mean(list(side)) for side in zip(*pairs, strict=True))
@@ -232,7 +253,7 @@ def draw(panels: Panels, x_label: str, y_label: str, path: Path, levels: dict[st
     labels = sorted({label for lines in panels.values() for label in lines}, key=lambda label: ("," in label, label))
     legend = {}
     for place, (title, lines) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, place, title=title, xlabel=x_label, ylabel=y_label)
+        axes = figure.add_subplot(rows, columns, place, title=plot_label(title), xlabel=x_label, ylabel=y_label)
         axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "bench").EngFormatter(sep=""))
         if levels and title in levels:
@@ -253,7 +274,13 @@ def draw(panels: Panels, x_label: str, y_label: str, path: Path, levels: dict[st
         values = [y for curves in lines.values() for curve in curves for _, y in curve]
         if values and not y_label and 0 < 1000 * min(values) < max(values):  # a diagnostic that spans decades
             axes.set_yscale("log")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(3, columns + 1), frameon=False)
+    figure.legend(
+        legend.values(),
+        [*map(plot_label, legend)],
+        loc="outside lower center",
+        ncols=min(3, columns + 1),
+        frameon=False,
+    )
     figure.savefig(path, dpi=90)
 
 

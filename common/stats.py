@@ -83,7 +83,7 @@ class RewardScaler(torch.nn.Module):
     def standardize(self, advantages: Tensor) -> Tensor:
         """A rollout's advantages, centred, over the standard deviation of about the last 20 rollouts'.
 
-        A batch's own would shrink exactly the batches that hold a rare large loss, and the policy would learn to risk it.
+        A batch's own would shrink exactly the batches that hold a rare large loss, and the policy would risk it.
         """
         self.rollouts += 1
         self.advantage_var += (advantages.var().item() - self.advantage_var) / min(self.rollouts, 20)
@@ -118,7 +118,7 @@ class RunningUnits(torch.nn.Module):
         self.origin, self.moments, self.published = (RunningStats((width,)) if enabled else None for _ in range(3))
 
     def shift(self, rows: np.ndarray) -> np.ndarray:
-        """Raw rows less the first that was ever given, as float32, which could not resolve them beside a large offset."""
+        """Raw rows as float32, less the first that was ever given: a large offset would take all the digits."""
         if self.origin and not self.origin.count:
             self.origin.update(rows[:1])
         return (rows - self.origin.mean if self.origin else rows).astype(np.float32)
@@ -135,7 +135,7 @@ class RunningUnits(torch.nn.Module):
         self.track(rows.detach().cpu().numpy() if isinstance(rows, Tensor) else rows, layers, lag=0)
 
     def track(self, rows: np.ndarray, layers: Sequence[torch.nn.Module] = (), lag: float = 0.01) -> None:
-        """A cheaper `update`: the tensors follow once the new rows are `lag` of all, or have widened them by a tenth."""
+        """A cheaper `update`: the tensors follow once new rows are `lag` of all, or have widened them by a tenth."""
         if not all(isinstance(layer, torch.nn.Linear) for layer in layers):
             raise TypeError("only nn.Linear layers can follow the scale: name the last layer of each critic")
         now, then = self.moments, self.published

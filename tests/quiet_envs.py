@@ -92,19 +92,6 @@ class Camera(Short):
         return (self.white * self.np_random.integers(2, size=(36, 36, 1))).astype(self.dtype)
 
 
-class Far(Short):
-    """Its last float64 number moves by `span` around `offset`."""
-
-    def __init__(self, offset, span, nested=False):
-        self.offset, self.span, self.nested = offset, span, nested
-        box = Box(-np.inf, np.inf, (2,), np.float64)
-        self.observation_space = Dict(gear=Discrete(3), place=box) if nested else box
-
-    def see(self):
-        place = np.array([0, self.offset]) + np.array([1, self.span]) * self.np_random.random(2)
-        return {"gear": 1, "place": place} if self.nested else place
-
-
 class Masked(Short):
     action_space = Discrete(3)
 

@@ -18,6 +18,7 @@ OBSERVATIONS = {
     "tuple": lambda: Tuple([Discrete(2), Box(-1, 1, (2,))]),
     "discrete": lambda: Discrete(4, start=2),
     "image": lambda: Box(0, 255, (36, 40, 3), np.uint8),
+    "grid": lambda: Box(0, 1, (36, 36, 1), np.uint8),
     "sequence": lambda: Sequence(Discrete(2)),
 }
 ACTIONS = {
@@ -26,6 +27,8 @@ ACTIONS = {
     "matrix": lambda: Box(-1, 1, (2, 2)),
     "infinite": lambda: Box(-np.inf, np.inf, (2,)),
     "huge": lambda: Box(-BIG, BIG, (2,)),
+    "half open": lambda: Box(np.float32([-4, 0]), np.float32([6, np.inf])),
+    "dials": lambda: MultiDiscrete([3, 4], start=[1, -2]),
     "discrete": lambda: Discrete(3, start=-1),
     "tuple": lambda: Tuple([Discrete(2), Box(-1, 1, (2,))]),
 }

@@ -20,6 +20,10 @@ class TrainingError(Exception):
     """Training cannot go on; the last good checkpoint is kept. Exit status 1."""
 
 
+class Divergence(TrainingError):
+    """The policy's own numbers have run away, so its state is not worth saving."""
+
+
 @contextmanager
 def exit_status() -> Iterator[None]:
     """Turn our errors into a line and a status. Any other exception keeps its traceback."""

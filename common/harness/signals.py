@@ -32,8 +32,26 @@ def _give_back() -> None:
         signal.signal(*_displaced.popitem())
 
 
+@contextmanager
+def held_back() -> Iterator[None]:
+    """Around a fork: Python ignores a KeyboardInterrupt that is raised in one of its hooks."""
+    can_block = hasattr(signal, "pthread_sigmask")
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING) if can_block else ()
+    try:
+        yield
+    finally:
+        if can_block:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def let_through() -> None:
+    """In a process that was started under `held_back`."""
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPPING)
+
+
 def _hold() -> None:
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING if _displaced else ())
 
 
 def _release() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from common.harness.errors import TrainingError, UsageError
+from common.harness.errors import Divergence, TrainingError, UsageError
 
 _RESULTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 
@@ -66,5 +66,6 @@ class CheckedStep(gym.Wrapper[Any, Any, Any, Any]):
 def require_finite(where: str, **arrays: np.ndarray | float) -> None:
     for name, array in arrays.items():
         if np.count_nonzero(np.isfinite(array)) < np.size(array):
-            cause = "the policy has diverged" if name == "action" else "check the environment"
-            raise TrainingError(f"non-finite {name} {where}: {cause}")
+            if name == "action":
+                raise Divergence(f"non-finite action {where}: the policy has diverged")
+            raise TrainingError(f"non-finite {name} {where}: check the environment")

@@ -39,7 +39,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         )
         parts, count = self.sizes.choices, self.sizes.act_dim
         self.action_space = (
-            MultiDiscrete(parts) if parts[1:] else Discrete(count) if parts else Box(-np.inf, np.inf, (count,))
+            MultiDiscrete(list(parts)) if parts[1:] else Discrete(count) if parts else Box(-np.inf, np.inf, (count,))
         )
 
         known = vars(args)["_known"]

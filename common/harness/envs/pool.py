@@ -30,7 +30,7 @@ class Pool:
         self._info: dict[str, Any] = {}
         self._count = args.num_envs
         self.board = {"first_obs": np.zeros((args.num_envs, *model.sizes.obs_shape), np.float32)}
-        self.board["mask"] = np.ones((args.num_envs, *model.mask.shape), bool)
+        self.board |= {"mask": np.ones((args.num_envs, 0), bool), "episode": np.zeros(args.num_envs, int)}
         self.place = f"{threads} EnvPool thread{'s' * (threads > 1)}"
 
     def reset(self, indices: np.ndarray | None = None) -> np.ndarray:

@@ -75,7 +75,7 @@ class Sizes:
         return middle + radius * actions if self.stretched and self.low else actions
 
     def by_part(self, logits: Tensor, masks: Tensor | None) -> Tensor:
-        """(batch, act) -> (batch, parts, most choices). Illegal choices, and a shorter part's padding, get no chance."""
+        """(batch, act) -> (batch, parts, most choices). Illegal choices, and the padding, get no chance."""
         if self.masked:
             logits = logits.where(masks, ILLEGAL)  # type: ignore[arg-type]
         most = max(self.choices)

@@ -2,6 +2,7 @@
 
 import atexit
 import errno
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,7 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +23,10 @@ from common.harness.envs.plain import PlainEnv
 from common.harness.errors import TrainingError, UsageError
 from common.harness.flags import RunArgs
 from common.harness.seeds import derive_seed, seed_everything
-from common.harness.signals import handled_by
+from common.harness.signals import handled_by, held_back, let_through
 
 _SPIN = 0.002  # seconds for which a process stays awake for a message: waking up costs as much as a MuJoCo step
+_BELLS = sys.platform != "darwin"  # whose semaphores can wait for a time only by polling: there the pipe has it all
 _PATIENCE = 5  # seconds that a worker has to close its environments
 
 
@@ -57,7 +59,8 @@ class Crew:
         try:
             for make in makers if isolated else makers[1:]:
                 seed = derive_seed(len(self._workers), *np.random.get_state()[1][:4].tolist())  # type: ignore[index]
-                self._workers.append(_Worker(make, seed, fork))
+                with held_back():
+                    self._workers.append(_Worker(make, seed, fork))
             if not isolated:
                 self._own.append(makers[0]())
             for worker in self._workers:
@@ -90,10 +93,14 @@ class Crew:
         for worker in self._workers:
             worker.dismiss()
         deadline = time.monotonic() + _PATIENCE
-        while self._workers:
-            self._workers.pop().bury(deadline)
-        while self._own:
-            self._own.pop().close()
+        with ExitStack() as stack:  # a Ctrl-C ends the waiting, and not the burials
+            while self._own:
+                stack.callback(self._own.pop().close)
+            workers, self._workers = self._workers, []
+            for worker in workers:
+                stack.callback(worker.bury)
+            for worker in workers:
+                worker.wait(deadline)
 
 
 class _Line(NamedTuple):
@@ -106,15 +113,18 @@ class _Line(NamedTuple):
 
     def send(self, message: object) -> None:
         bell, piped = self.other
-        if message is None:
+        if message is None and _BELLS:
             return bell.release()
         content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        piped.release()
-        bell.release()  # first, since a long message fits the pipe only while it is being read
+        if _BELLS:  # first, since a long message fits the pipe only while it is being read
+            piped.release()
+            bell.release()
         with suppress(OSError):  # the other end has gone, which `receive` finds out
             self.pipe.send_bytes(content)
 
     def receive(self, other_lives: Callable[[], bool]) -> Any:
+        if not _BELLS:
+            return pickle.loads(self.pipe.recv_bytes())
         bell, piped = self.own
         awake_until = time.perf_counter() + _SPIN * self.spin
         while not bell.acquire(block=False):
@@ -164,8 +174,10 @@ class _Worker:
         self.send(("close", ()))
         self._line.pipe.close()
 
-    def bury(self, deadline: float) -> None:
+    def wait(self, deadline: float) -> None:
         self._process.join(max(0, deadline - time.monotonic()))
+
+    def bury(self) -> None:
         self._process.kill()
         self._process.join()
         self._process.close()
@@ -173,6 +185,7 @@ class _Worker:
 
 def _serve(make: Callable[[], Any], seed: int, line: _Line, parents_end: Any) -> None:
     """The life of a worker. Its answer to an order is the result, or the exception."""
+    gc.freeze()  # collecting what was inherited, such as a CUDA object, could crash a forked process
     parents_end.close()
     orphaned = threading.Event()
 
@@ -182,6 +195,7 @@ def _serve(make: Callable[[], Any], seed: int, line: _Line, parents_end: Any) ->
 
     held, closing = None, False
     with handled_by(on_signal):
+        let_through()
         threading.Thread(target=_follow, args=(orphaned,), daemon=True).start()
         torch.set_num_threads(1)  # torch's thread pool does not survive a fork
         seed_everything(seed)

@@ -82,7 +82,7 @@ def names_a_checkpoint(path: str | Path) -> bool:
     return os.path.isfile(path) or (Path(path).suffix == ".pt" and not os.path.isdir(path))
 
 
-@lru_cache(maxsize=1)  # a run reads its flags and then its state, and a checkpoint may hold gigabytes
+@lru_cache(maxsize=2)  # a run reads its flags and then its state, and a checkpoint may hold gigabytes
 def _verify(path: Path, _version: object) -> None:
     with zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch.load does not look at the checksums

@@ -1,12 +1,18 @@
 """The objects that a run keeps, into a checkpoint's `state` and out of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 
-from common.harness.errors import TrainingError, say
+from common.harness.envs.vector import Envs
+from common.harness.errors import TrainingError, say, say_once
 from common.harness.runs.checkpoint import load_weights, portable
+from common.harness.seeds import get_random_state, set_random_state
+from common.stats import RunningStats
 
 _WEIGHTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
@@ -17,7 +23,59 @@ def state_of(objects: Mapping[str, Any], step: int) -> dict[str, Any]:
         state[name] = portable(kept if isinstance(kept, torch.Tensor) else kept.state_dict(), name)
         if isinstance(kept, _WEIGHTS) and not _finite(state[name]):
             raise TrainingError(f"non-finite {name} at step {step}: scale the rewards or lower the learning rate")
+    if loose := _loose(objects):
+        say_once(f"Also saving {', '.join(loose)}, which no kept state_dict has.")
+        state["_loose"] = {path: (portable(value), isinstance(value, np.ndarray)) for path, value in loose.items()}
     return state
+
+
+def _loose(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """What a resume would silently reset: attributes that their owner's state lacks, and weights that nothing holds."""
+    loose, held = {}, set()
+    for name, kept in objects.items():
+        is_module = isinstance(kept, torch.nn.Module)
+        for path, owner in kept.named_modules(prefix=name) if is_module else [(name, kept)]:
+            entries = dict(_entries(owner if torch.is_tensor(owner) else owner.state_dict(), ""))
+            held |= {_root(value) for value in [*entries.values(), *(owner.parameters() if is_module else ())]}
+            names = {key.rpartition(".")[2].strip("_") for key in entries}
+            for key, value in getattr(owner, "__dict__", {}).items():
+                numeric = torch.is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+                if numeric and key.strip("_") not in names and _root(value) not in map(_root, entries.values()):
+                    loose[f"{path}.{key}"] = value
+    held |= {_root(value) for value in loose.values()}
+    for name, kept in objects.items():
+        groups = kept.param_groups if isinstance(kept, torch.optim.Optimizer) else ()
+        weights = [weight for group in groups for weight in group["params"]]
+        loose |= {f"{name}.params[{n}]": weight for n, weight in enumerate(weights) if _root(weight) not in held}
+    return loose
+
+
+def _entries(state: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(state, Mapping):
+        for key, value in state.items():
+            yield from _entries(value, f"{path}.{key}")
+    else:
+        yield path, state
+
+
+def _root(value: Any) -> int:
+    """Equal for a tensor or an array and its views."""
+    base = value._base if torch.is_tensor(value) else getattr(value, "base", None)
+    return id(value if base is None else base)
+
+
+def load_loose(objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    now = _loose(objects)
+    for path, (saved, is_array) in state.get("_loose", {}).items():
+        name, *inner, key = path.split(".")
+        if torch.is_tensor(now.get(path)) and now[path].shape == saved.shape:
+            load_weights(now[path], saved)
+        elif name in objects and key.isidentifier():
+            with suppress(AttributeError):  # the script no longer has that module
+                value = (
+                    saved.numpy().copy() if is_array else saved.to(getattr(now.get(path), "device", None), copy=True)
+                )
+                setattr(reduce(getattr, inner, objects[name]), key, value)
 
 
 def policy_of(objects: Mapping[str, Any], step: int) -> dict[str, Any]:
@@ -36,6 +94,7 @@ def load_state(objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
             load_weights(kept, state[name])
         else:
             kept.load_state_dict(state[name])
+    load_loose(objects, state)
 
 
 def _for_this_machine(state: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -58,3 +117,18 @@ def _finite(state: Any) -> bool:
     if isinstance(state, dict):
         return all(map(_finite, state.values()))
     return not isinstance(state, torch.Tensor) or bool(state.isfinite().all())
+
+
+def bookmark(objects: Mapping[str, Any], statistics: list[RunningStats], device: torch.device) -> Callable[[], None]:
+    """What undoes all that a rollout changes before anything has learned from it."""
+    random_state, moments = get_random_state(device), [(stats.count, stats.mean, stats.var) for stats in statistics]
+    undo_steps = objects["envs"].bookmark() if isinstance(objects.get("envs"), Envs) else None
+
+    def undo() -> None:
+        set_random_state(random_state, device)
+        for stats, before in zip(statistics, moments, strict=True):
+            stats.count, stats.mean, stats.var = before
+        if undo_steps:
+            undo_steps()
+
+    return undo

@@ -12,6 +12,7 @@ from common.harness.errors import say
 from common.harness.flags import RunArgs
 from common.harness.runs.checkpoint import load_weights
 from common.harness.runs.evaluation import evaluate
+from common.harness.runs.kept import load_loose
 from common.stats import RewardScaler, RunningUnits
 
 
@@ -21,6 +22,7 @@ def load_policy(agent: torch.nn.Module, scaler: RewardScaler | None, state: Mapp
     statistics = {name: value for name, value in agent.state_dict().items() if name not in weights}
     theirs = {name: value for name, value in state["agent"].items() if name in statistics or name in weights}
     load_weights(agent, statistics | theirs)
+    load_loose({"agent": agent}, state)
     if scaler and "scaler" in state:  # its statistics, and not the other run's unfinished episodes
         load_weights(scaler, state["scaler"] | {"_extra_state": scaler.get_extra_state()})
 

@@ -14,6 +14,7 @@ from common.harness.envs.spaces import Sizes
 from common.harness.errors import UsageError, exit_status
 from common.harness.flags import RunArgs, note_idle, parse
 from common.harness.runs.checkpoint import load_checkpoint, load_weights
+from common.harness.runs.kept import load_loose
 from common.harness.runs.record import note_other_code
 from common.harness.runs.saved_flags import resolve, restore
 from common.harness.runs.upgrade import upgrade
@@ -43,6 +44,7 @@ def load_agent(
     checkpoint = upgrade(load_checkpoint(folder, algorithm), args_class)
     agent = agent_class(Sizes(**checkpoint["sizes"]), restore(args_class, checkpoint["args"]))
     load_weights(agent, checkpoint["state"]["agent"])
+    load_loose({"agent": agent}, checkpoint["state"])
     return agent
 
 

@@ -15,6 +15,7 @@ from common.harness.flags import RunArgs
 from common.harness.runs.evaluation import Policy, episodes_of
 from common.harness.runs.journal import score, success_rate
 from common.harness.seeds import seed_everything
+from common.text import one_line
 
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated", "episode")
 
@@ -34,7 +35,7 @@ def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
     infos: list[dict[str, float]] = []
     steps: list[tuple[Any, ...]] = []
     for total, length, info in episodes_of(policy, sizes, args, videos, steps if args.save_trajectories else None):
-        more = "".join(f" {key}={value:g}" for key, value in info.items())
+        more = "".join(f" {one_line(key)}={value:g}" for key, value in info.items())
         say(f"episode={len(returns)} return={score(total, '.2f')} length={length}{more}", sys.stdout)
         returns.append(total)
         infos.append(info)

@@ -1,0 +1,143 @@
+"""The two plain scripts are the big ones' plain modes, and docs/modifying.md's diffs make what it says of them."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import plain_ppo
+import plain_td3
+import pytest
+import torch
+from helpers import (
+    PLAIN,
+    ROOT,
+    Crash,
+    assert_same_run,
+    at_step,
+    crash,
+    final_return,
+    module_of,
+    path_of,
+    saved,
+    scalars,
+    tiny,
+    train,
+)
+from torch import distributions
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+import ppo_kl
+import td3_uncertainty as td3
+from common.harness import Sizes
+
+SIZES, CPU = Sizes((3,), 2, low=(-1, -1), high=(1, 1)), torch.device("cpu")
+AIM = dict(env_id="toy_envs:Aim-v0", gamma=0.5, eval_every=0, checkpoint_every=0, hidden_size=32)
+LEARN = {
+    "plain_ppo": AIM | dict(total_timesteps=2048, num_envs=8, num_steps=16, update_epochs=4, learning_rate=0.01),
+    "plain_td3": AIM | dict(total_timesteps=600, learning_starts=200, batch_size=64, buffer_size=999, tau=0.05),
+}
+LEARN["plain_td3"] |= dict(learning_rate=5e-3)
+
+
+def flat(*modules):
+    return torch.cat([parameters_to_vector(module.parameters()) for module in modules]).detach()
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_it_is_short_and_it_learns(name):
+    assert len(path_of(name).read_text(encoding="utf-8").splitlines()) <= 255
+    assert final_return(train(name, "run", **LEARN[name])) > 3.4
+
+
+def test_a_run_of_plain_ppo_is_ppo_kls_without_the_penalty():
+    flags = dict(update_epochs=3, learning_rate=0.03, clip_coef=0.1, vf_coef=0.7, ent_coef=0.03, gamma=0.8)
+    ours = plain_ppo.load_agent(train("plain_ppo", "plain", {"end": "truncated"}, **flags))
+    theirs = ppo_kl.load_agent(train("ppo_kl", "big", {"end": "truncated"}, kl_penalty=False, **flags))
+    assert (ours.log_std + 0.5).abs().max() > 0.01
+    weights = torch.cat([flat(ours.actor), ours.log_std.detach(), flat(ours.critic)])
+    torch.testing.assert_close(weights, flat(theirs), atol=1e-4, rtol=0)
+    assert "losses/approx_kl" in scalars("plain")
+
+
+@pytest.mark.parametrize("actors_turn", [False, True])
+def test_an_update_of_plain_td3_is_td3_uncertaintys_plain_mode(actors_turn):
+    flags = dict(hidden_size=5, batch_size=24, gamma=0.8, tau=0.15, policy_noise=0.6, noise_clip=0.7)
+    big_args = td3.Args(uncertainty=False, norm_obs=False, norm_reward=False, **flags)
+    columns = dict(o=torch.randn(9, 3), a=torch.rand(9, 2), r=torch.randn(9, 1), o2=torch.randn(9, 3))
+    columns = {name: column.numpy() for name, column in (columns | {"d": torch.rand(9, 1).round()}).items()}
+    big_buffer = td3.ReplayBuffer(20, {name: column.shape[1] for name, column in columns.items()}, CPU)
+    plain_buffer = plain_td3.ReplayBuffer(20, SIZES, CPU)
+    big_buffer.add(columns), plain_buffer.add(*columns.values())
+
+    start, ends = 0.5 * torch.randn(2, 62 + 2 * 66), []
+    for script, args in [(td3, big_args), (plain_td3, plain_td3.Args(normalize=False, **flags))]:
+        agent, target = script.Agent(SIZES, args), script.Agent(SIZES, args).requires_grad_(False)
+        for owner, weights in zip((agent, target), start.clone(), strict=True):
+            vector_to_parameters(weights, [*owner.actor.parameters(), *owner.critics.parameters()])
+        optimizers = torch.optim.SGD(agent.actor.parameters(), 0.05), torch.optim.SGD(agent.critics.parameters(), 0.02)
+        torch.manual_seed(1)
+        if script is td3:
+            td3.learn(agent, target, td3.Optimizers(*optimizers), big_buffer, actors_turn, args)
+        else:
+            batch = plain_buffer.sample(24, agent)
+            plain_td3.update_critics(agent, target, optimizers[1], batch, args)
+            if actors_turn:
+                plain_td3.update_actor(agent, target, optimizers[0], batch, args)
+        ends.append(flat(agent.actor, agent.critics, target.actor, target.critics))
+    torch.testing.assert_close(*ends)
+    assert (ends[0] - start.flatten()).abs().max() > 1e-3
+
+
+HUBER, SAC, N_STEPS = "A flag, a loss and a metric", "TD3 into SAC", "n-step returns"
+
+
+def recipe(name, *headings):
+    """A copy of a plain script with the diffs of these sections."""
+    page = (ROOT / "docs/modifying.md").read_text(encoding="utf-8")
+    source = path_of(name).read_text(encoding="utf-8")
+    for heading in headings:
+        section = page.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+        for diff in re.findall(r"```diff\n(.*?)```", section, re.DOTALL):
+            lines = diff.splitlines(keepends=True)
+            before, after = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+            assert source.count(before) == 1, diff
+            source = source.replace(before, after)
+    return module_of("mine", source)
+
+
+@pytest.mark.parametrize(
+    ("name", "headings"), [("plain_ppo", [HUBER]), ("plain_td3", [SAC]), ("plain_td3", [SAC, N_STEPS])], ids=str
+)
+def test_a_recipe_learns_resumes_exactly_and_exports(name, headings):
+    mine = recipe(name, *headings)
+    assert final_return(mine.train(mine.Args(**tiny(name, run_dir="learned", **LEARN[name])))) > 3.4
+    assert ("huber/linear_share" in scalars("learned")) == (name == "plain_ppo")
+    with pytest.raises(Crash):
+        at_step(70, crash)
+        mine.train(mine.Args(**tiny(name, run_dir="run")))
+    mine.train(mine.Args(resume="run"))
+    assert_same_run("run", mine.train(mine.Args(**tiny(name, run_dir="whole"))))
+    mine.play(mine.Args(play="run", export="policy.pt2"))
+    assert Path("policy.pt2").exists()
+
+
+def test_sacs_log_probability_is_torchs_up_to_a_constant():
+    sac = recipe("plain_td3", SAC)
+    agent, obs = sac.Agent(SIZES, sac.Args(hidden_size=5)).double(), 2 * torch.randn(20, 3).double()
+    actions, log_probs = agent.policy(obs)
+    mean, log_std = agent.actor(obs).chunk(2, dim=1)
+    normal = distributions.Normal(mean, log_std.exp())
+    expected = distributions.TransformedDistribution(normal, distributions.TanhTransform()).log_prob(actions).sum(1)
+    assert (log_probs[:, 0] - expected).std() < 1e-6 < 0.1 < expected.std()
+
+
+@pytest.mark.parametrize("end", ["terminated", "truncated"])
+def test_n_step_rows_are_the_discounted_sums_and_every_update_is_made(end):
+    mine = recipe("plain_td3", N_STEPS)
+    flags = tiny("plain_td3", {"reward": 1, "end": end}, num_envs=1, total_timesteps=20, gamma=0.9, run_dir="run")
+    state = saved(mine.train(mine.Args(**flags)))["state"]
+    rows = state["buffer"]["rows"][:5]
+    np.testing.assert_allclose(rows[:, [0, 5, 6]].T, [range(5), [2.71] * 3 + [1.9, 1], [3, 4, 5, 5, 5]], rtol=1e-6)
+    last_three = [0, 0, 0] if end == "terminated" else [0.729, 0.81, 0.9]
+    np.testing.assert_allclose(0.9 * (1 - rows[:, -1]), [0.729, 0.729, *last_three], atol=1e-6)
+    assert state["critics"]["state"][0]["step"] == 20 - 16

@@ -1,0 +1,109 @@
+import math
+
+import pytest
+import torch
+from helpers import final_return, play, resume, saved, scalars, spy, table, train
+from torch import distributions
+
+import ppo_kl
+import trpo
+from common.harness.envs.spaces import Sizes
+
+
+@pytest.mark.parametrize("script", [ppo_kl, trpo])
+@pytest.mark.parametrize("kind", ["Gaussian", "Categorical"])
+def test_distributions_against_torchs(script, kind):
+    def reference(policy):
+        if kind == "Categorical":
+            return distributions.Independent(distributions.Categorical(logits=policy), 1)
+        return distributions.Independent(distributions.Normal(policy[:, :2], policy[:, 2:].exp()), 1)
+
+    ours, (old, new) = getattr(script, kind), torch.randn(2, 5, *[3] * (kind == "Categorical"), 4)
+    actions = ours.sample(old)
+    torch.testing.assert_close(ours.log_prob(new, actions), reference(new).log_prob(actions))
+    torch.testing.assert_close(ours.entropy(new), reference(new).entropy())
+    torch.testing.assert_close(ours.kl(old, new), distributions.kl_divergence(reference(old), reference(new)))
+    torch.testing.assert_close(ours.mode(new), reference(new).mode)
+    many = new[:1].expand(40_000, *new.shape[1:])
+    samples, expected = ours.sample(many).float(), reference(many).sample().float()
+    torch.testing.assert_close(torch.std_mean(samples, 0), torch.std_mean(expected, 0), atol=0.04, rtol=0.02)
+
+
+@pytest.mark.parametrize(("clip", "surrogate"), [(True, 1.2 - 1.6 + 0.4 * 2 - 0.8 * 2), (False, 1.6 - 1.6 + 0.8 - 0.8)])
+def test_the_loss_of_four_samples(clip, surrogate):
+    """From (0.5, 0.5) to (0.8, 0.2): ratios of 1.6 and 0.4, each with a positive and a negative advantage."""
+
+    def agent(obs, masks):
+        return torch.tensor([[[0.8, 0.2]]] * 4).log(), torch.full((4,), 0.5)
+
+    agent.distribution = ppo_kl.Categorical
+    advantages = torch.tensor([1.0, -1, 2, -2])
+    actions, uniform = torch.tensor([[0], [0], [1], [1]]), torch.zeros(4, 1, 2)
+    batch = ppo_kl.Batch(torch.zeros(4, 1), torch.zeros(4, 0), actions, uniform, torch.zeros(4), advantages, advantages)
+    args = ppo_kl.Args(norm_adv=False, clip=clip, clip_coef=0.2, vf_coef=0.5, ent_coef=0.1)
+    loss, _ = ppo_kl.ppo_loss(agent, batch, torch.arange(4), torch.tensor(0.3), args)
+    kl, entropy = 0.5 * math.log(0.5 / 0.8) + 0.5 * math.log(0.5 / 0.2), -0.8 * math.log(0.8) - 0.2 * math.log(0.2)
+    value_loss = 0.5 * (0.25 + 2.25 + 2.25 + 6.25) / 4
+    assert loss.item() == pytest.approx(-surrogate / 4 + 0.3 * kl + 0.5 * value_loss - 0.1 * entropy)
+
+
+@pytest.mark.parametrize(
+    ("beta", "kl", "expected"), [(0.2, 0.03, 0.3), (0.2, 0.01, 0.2), (0.2, 0.004, 0.1), (100, 1, 100), (1e-4, 0, 1e-4)]
+)
+def test_beta_adapts(beta, kl, expected):
+    assert ppo_kl.adapt_beta(torch.tensor(float(beta)), torch.tensor(kl), 0.01).item() == pytest.approx(expected)
+
+
+def test_beta_adapts_in_a_run_unless_it_is_off():
+    betas = [beta for _, beta in scalars(train("ppo_kl", "on", target_kl=1e-12, kl_coef=1.0))["kl/beta"]]
+    assert betas == pytest.approx([1.5**n for n in range(1, 7)])
+    assert {beta for _, beta in scalars(train("ppo_kl", "off", kl_penalty=False))["kl/beta"]} == {0}
+
+
+def test_state_dependent_sigma_varies_and_is_bounded():
+    agent = ppo_kl.Agent(Sizes((3,), 2), ppo_kl.Args(state_dependent_std=True, activation="relu"))
+    log_std = agent(1e5 * torch.randn(200, 3))[0][:, 2:]
+    assert (log_std.min(), log_std.max()) == (-5, 2)
+
+
+def test_without_a_critic_the_advantage_is_the_discounted_return(monkeypatch):
+    calls = spy(monkeypatch, ppo_kl, "collect")
+    train("ppo_kl", "run", {"reward": 1, "length": 4}, critic=False, norm_reward=False, gamma=0.5, total_timesteps=16)
+    assert calls[0][1].advantages[::2].tolist() == [1.875, 1.75, 1.5, 1] * 2
+
+
+LEARN = dict(env_id="toy_envs:Aim-v0", num_envs=8, num_steps=16, update_epochs=4, gamma=0.5, eval_every=0)
+
+
+@pytest.mark.parametrize(
+    ("env", "flags"), [({}, {}), ({"discrete": True}, {}), ({}, dict(critic=False, state_dependent_std=True))], ids=str
+)
+def test_it_learns(env, flags):
+    assert final_return(train("ppo_kl", "run", env, total_timesteps=2560, learning_rate=0.01, **LEARN | flags)) > 3.4
+
+
+def test_it_learns_from_images_stored_as_uint8(monkeypatch):
+    calls = spy(monkeypatch, ppo_kl, "collect")
+    assert final_return(train("ppo_kl", "run", {"discrete": True, "image": True}, total_timesteps=768, **LEARN)) == 4
+    assert calls[0][1].obs.dtype == torch.uint8 and calls[0][1].obs.shape == (128, 1, 36, 36)
+
+
+def test_breakout_trains_resumes_exactly_and_plays():
+    pytest.importorskip("ale_py")
+    flags = dict(env_id="ALE/Breakout-v5", num_envs=1, num_steps=64, anneal_lr=False, eval_every=0, episodes=1)
+    train("ppo_kl", "run", total_timesteps=192, checkpoint_every=0, **flags)
+    resume("ppo_kl", "run", total_timesteps=384)
+    train("ppo_kl", "whole", total_timesteps=384, checkpoint_every=0, **flags)
+    torch.testing.assert_close(saved("run")["state"]["agent"], saved("whole")["state"]["agent"], atol=0, rtol=0)
+    assert table("run/episodes.tsv")["length"].min() > 100  # five lives; one lasts about 25 steps
+    assert play("ppo_kl", "run", episodes=1) == [final_return("run")]
+
+
+def test_the_critic_has_its_own_rate_and_both_fall():
+    groups = saved(train("ppo_kl", "run", learning_rate=0.006, critic_learning_rate=0.03))["state"]["optimizer"][
+        "param_groups"
+    ]
+    assert [(len(group["params"]), group["lr"]) for group in groups] == [
+        (7, pytest.approx(0.001)),
+        (6, pytest.approx(0.005)),
+    ]

@@ -1,0 +1,78 @@
+"""What a script stores is what happened, and what it plays is drawn as its equations say."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import WITH_UNITS, load, spy, train
+
+from common.harness import Sizes
+
+SIZES = Sizes((3,), 2, low=(-1, -1), high=(1, 1))
+ON_POLICY = ["ppo_kwng", "ppo_kl", "trpo"]  # plain PPO is held equal to ppo_kl.py
+
+
+@pytest.mark.parametrize("name", ON_POLICY)
+def test_stored_transitions_are_the_true_ones(name, monkeypatch):
+    """The observation counts steps, in one reused array. No reset is stored, and no final observation is lost."""
+    calls = spy(monkeypatch, load(name).Agent, "forward")
+    train(name, "run", norm_obs=False, total_timesteps=16)
+    counts, next_counts = (arguments[1][:, 0].numpy() for arguments, _ in calls[:2])
+    assert (next_counts == counts + 1).all() and set(next_counts) == {1, 2, 3, 4, 5}
+
+
+@pytest.mark.parametrize("name", ON_POLICY)
+def test_values_of_neighbouring_steps_cancel_while_the_statistics_move(name, monkeypatch):
+    calls = []
+    monkeypatch.setattr(load(name), "gae", lambda **columns: calls.append(columns) or columns["rewards"])
+    train(name, "run", {"length": 50}, total_timesteps=16)
+    torch.testing.assert_close(calls[0]["next_values"][:-1], calls[0]["values"][1:])
+
+
+@pytest.mark.parametrize("name", ON_POLICY)
+@pytest.mark.parametrize("end", ["terminated", "truncated"])
+def test_a_rollouts_advantages_from_its_own_transitions(name, end, monkeypatch):
+    """Episodes of 3 steps at a reward of 2. The scaler divides by the spread of the running discounted return."""
+    collects, outputs = spy(monkeypatch, load(name), "collect"), spy(monkeypatch, load(name).Agent, "forward")
+    train(name, "run", {"length": 3, "reward": 2, "end": end}, total_timesteps=16, gamma=0.9, gae_lambda=0.7)
+    values, next_values = (result[-1].view(8, 2) for _, result in outputs[:2])
+    reward = 2 / np.std([2, 3.8, 5.42] * 2 + [2, 3.8])
+    expected = torch.zeros(9, 2)
+    for t in reversed(range(8)):
+        last = t % 3 == 2
+        following = 0 if last and end == "terminated" else 0.9 * next_values[t]
+        expected[t] = reward + following - values[t] + (0 if last else 0.63 * expected[t + 1])
+    expected = expected[:8].flatten()
+    torch.testing.assert_close(collects[0][1].advantages, expected)
+    torch.testing.assert_close(collects[0][1].norm_advantages, (expected - expected.mean()) / expected.std())
+
+
+@pytest.mark.parametrize("name", ON_POLICY)
+def test_a_rollouts_actions_come_from_its_stored_policy_on_normalised_observations(name, monkeypatch):
+    collects = spy(monkeypatch, load(name), "collect")
+    train(name, "run", {"offset": 1000}, num_steps=500, total_timesteps=1000, init_log_std=-1.2)
+    ((agent, *_), batch) = collects[0]
+    mean, std = (
+        (batch.old_mean, batch.old_std)
+        if name == "ppo_kwng"
+        else (batch.old_policy[:, :2], batch.old_policy[:, 2:].exp())
+    )
+    noise = (batch.actions - mean) / std
+    assert (noise.mean().item(), noise.std().item(), std.log().mean().item()) == pytest.approx((0, 1, -1.2), abs=0.06)
+    assert agent.obs_stats.count == 1000 and batch.obs[100:].mean().abs() < 0.1
+
+
+@pytest.mark.parametrize("name", WITH_UNITS)
+@pytest.mark.parametrize("spread", [0.07, 5.0])
+def test_plain_exploration_is_clipped_gaussian_noise(name, spread):
+    script, obs = load(name), torch.zeros(20_000, 3)
+    args = script.Args(exploration="gaussian", exploration_noise=spread, hidden_size=4, num_envs=len(obs))
+    agent = script.Agent(SIZES, args)
+    agent.obs_units.update(agent.obs_units.shift(obs.numpy()))
+    if name == "ddpg_replay":
+        chosen = script.explore(agent, script.OrnsteinUhlenbeck((len(obs), 2), args), obs)
+    else:
+        chosen = script.Explorer(2, args).explore(agent, script.Posterior(agent, args), obs, torch.tensor(0.3))
+    actions = chosen["a"].numpy()
+    noise = actions - agent.act(obs.numpy())
+    assert np.abs(actions).max() == 1 or spread < 1
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 0.07), abs=0.003) or spread > 1

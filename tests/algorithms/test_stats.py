@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+
+from common.stats import RewardScaler, RunningStats, RunningUnits
+
+
+def test_uneven_batches_against_numpy():
+    data, stats = np.random.default_rng(0).normal(1e6, 3, (200, 4)), RunningStats((4,))
+    for batch in np.split(data, [1, 3, 60, 61]):
+        stats.update(batch)
+    np.testing.assert_allclose([stats.mean, stats.var], [data.mean(0), data.var(0)], rtol=1e-9)
+    np.testing.assert_allclose(stats.normalize(data, 2), ((data - data.mean(0)) / data.std(0)).clip(-2, 2), atol=1e-6)
+
+
+def test_the_running_return_spans_rollouts_and_stops_at_an_episodes_end():
+    scaler = RewardScaler(1, 0.5)
+    scaler(np.ones((2, 1)), np.array([[False], [False]]))
+    scaled = scaler(np.ones((2, 1)), np.array([[True], [False]]))
+    np.testing.assert_allclose(scaled, 1 / np.std([1, 1.5, 1.75, 1]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
+def test_running_units_are_numpys_on_all_the_data_in_any_unit(unit):
+    rows = unit * (torch.randn(200, 3) * torch.tensor([1, 4, 0]) + torch.tensor([2, -1, 3]))
+    centred, scaled = RunningUnits(3), RunningUnits(3, centred=False)
+    for block in rows.split([1, 1, 50, 148]):
+        centred.update(block), scaled.update(block)
+    data = rows.double().numpy()
+    np.testing.assert_allclose(centred(rows)[:, :2], ((data - data.mean(0))[:, :2] / data.std(0)[:2]), atol=1e-5)
+    np.testing.assert_allclose(scaled(rows), data / np.sqrt((data**2).mean(0)), atol=1e-5)
+    assert not centred(rows)[:, 2].any() and centred(1e3 * rows)[:, 0].max() == 10 < scaled(1e3 * rows).max()
+
+
+def test_advantages_are_divided_by_a_running_standard_deviation():
+    scaler, calm = RewardScaler(1, 0.5), torch.tensor([2.0, 3, 4])
+    assert [scaler.standardize(calm).tolist() for _ in range(30)][-1] == [-1, 0, 1]
+    assert scaler.standardize(9 * calm)[2] == pytest.approx(9 / (0.95 + 0.05 * 81) ** 0.5)
+
+
+@pytest.mark.parametrize("constant", [0.1, 1e-9 / 3, 1.7e9 + 0.1])
+def test_a_constant_has_no_variance_and_so_the_unit_1(constant):
+    stats = RunningStats((1,))
+    assert not stats.normalize(np.full((1, 1), constant)).any()
+    for count in (3, 7, 11):
+        stats.update(np.full((count, 1), constant))
+    assert stats.std == 1 and not stats.normalize(np.full((1, 1), constant)).any()

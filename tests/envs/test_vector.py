@@ -1,0 +1,63 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from helpers import resume, table, train
+
+from common.harness.envs.vector import Envs
+from common.harness.flags import VectorArgs
+from common.harness.runs.checkpoint import portable
+
+
+def toy(seed=1, **kwargs):
+    return Envs(VectorArgs(env_id="toy_envs:Toy-v0", env_kwargs=json.dumps(kwargs), num_envs=2, seed=seed))
+
+
+def test_every_episode_of_every_environment_and_run_has_its_own_seed():
+    starts = []
+    for seed in (1, 2):
+        with toy(seed, length=1) as envs:
+            for _ in range(3):
+                starts += envs.obs[:, 1].tolist()
+                envs.step(np.zeros((2, 2)))
+    assert len(set(starts)) == 12
+
+
+def test_discrete_actions_count_from_start_and_box_actions_are_clipped():
+    with toy(act="discrete") as envs:
+        assert envs.step(np.array([0, 2])).next_obs[:, 2].tolist() == [-1, 1]
+    with toy() as envs:
+        assert envs.step(np.float32([[-99, -99], [99, 99]])).next_obs[:, 2].tolist() == [9, 21]
+
+
+def test_an_episode_too_long_to_replay_starts_afresh(monkeypatch, capsys):
+    monkeypatch.setattr("common.harness.envs.vector.LONGEST_EPISODE", 2)
+    with toy(constant=True) as envs, toy(constant=True) as resumed:
+        for _ in range(3):
+            envs.step(np.zeros((2, 2)))
+        resumed.load_state_dict(portable(envs.state_dict()))
+        assert "fresh" in capsys.readouterr().err
+        assert [resumed.step(np.zeros((2, 2))).terminated[0] for _ in range(5)] == [False] * 4 + [True]
+
+
+def test_envpool_stores_no_reset_and_resumes_with_fresh_episodes(capsys):
+    pytest.importorskip("envpool")
+    with Envs(VectorArgs(env_id="CartPole-v1", num_envs=3, vector="envpool", max_episode_steps=18)) as envs:
+        generator, endings = np.random.default_rng(0), np.zeros(2)
+        for _ in range(200):
+            obs, step = envs.obs, envs.step(generator.integers(2, size=3))
+            np.testing.assert_allclose(step.next_obs[:, 0], obs[:, 0] + 0.02 * obs[:, 1], atol=1e-6)  # its physics
+            fallen = np.abs(step.next_obs[:, 2]) > 0.20944
+            assert (step.reward == 1).all() and (step.terminated == (fallen & ~step.truncated)).all()
+            endings += step.terminated.sum(), step.truncated.sum()
+        assert endings.min() > 3 and max(episode.length for episode in envs.pop_episodes()) == 18
+    train("ppo_kwng", "run", env_id="Hopper-v4", vector="envpool")
+    assert table(resume("ppo_kwng", "run", total_timesteps=320) / "episodes.tsv")["step"][-1] > 96
+    assert "starting fresh ones" in capsys.readouterr().err
+
+
+def test_halfcheetah_is_made_without_noise_or_a_stray_file(capfd):
+    with Envs(VectorArgs(env_id="HalfCheetah-v4", num_envs=2, vector="workers", env_workers=2)) as envs:
+        assert envs.obs.shape == (2, 17)
+    assert capfd.readouterr() == ("", "") and os.listdir() == []

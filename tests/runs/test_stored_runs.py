@@ -1,0 +1,115 @@
+"""What any release stored opens whole. tests/fixtures has each release's run folders, which are never made anew."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, SHIPPED, WITH_UNITS, final_return, load, play, resume, saved, spy, stored_run, table, train
+
+from common import harness
+from common.harness.runs.upgrade import upgrade
+
+STORED = [(path.parent.name, path.name) for path in sorted((ROOT / "tests/fixtures").glob("*/*"))]
+
+
+@pytest.mark.parametrize(("release", "folder"), STORED)
+def test_a_stored_run_plays_to_its_score_and_resumes(release, folder, capsys):
+    name = folder.partition(".")[0]
+    assert saved(stored_run(folder, "run", release))["format"] == 1
+    assert np.mean(play(name, "run", episodes=2)) == pytest.approx(final_return("run"), abs=1e-4)
+    before = table("run/episodes.tsv")["return"]
+    after = table(resume(name, "run", total_timesteps=160) / "episodes.tsv")["return"]
+    assert len(after) > len(before) and (after[: len(before)] == before).all()
+    printed = capsys.readouterr().err
+    assert not any(word in printed for word in ("fresh", "Ignoring", "anew", "Also saving"))
+    assert saved("run")["format"] == 2 and np.mean(play(name, "run", episodes=2)) == final_return("run")
+    assert np.isfinite(play(name, "run/best.pt", episodes=1))
+
+
+WHITE = dict(noise_correlation=0, warm_up_correlation=0, norm_obs=False, norm_reward=False, saturation_penalty=0)
+
+
+@pytest.mark.parametrize(
+    ("release", "name", "flags"),
+    [
+        ("98fdcc2", "ppo_kwng", dict(kwng_state=False, kwng_every="minibatch", separate_critic=False)),
+        ("98fdcc2", "td3_uncertainty", WHITE | dict(train_dropout=False, anneal=False, log_covariance=False)),
+        ("98fdcc2", "ddpg_replay", WHITE),
+        ("43bd143", "td3_uncertainty", dict(anneal=False, saturation_penalty=0, norm_obs=True)),
+        ("9863890", "plain_td3", dict(normalize=False)),
+        ("9863890", "trpo", dict(clip_reward=None)),
+    ],
+)
+def test_it_goes_on_as_the_algorithm_that_it_was_but_for_corrections(release, name, flags):
+    now = saved(resume(name, stored_run(name, "run", release), total_timesteps=112))["args"]
+    assert {flag: now[flag] for flag in flags} == flags
+
+
+def test_a_run_that_died_before_its_first_checkpoint_keeps_its_algorithm():
+    Path(stored_run("ddpg_replay", "run"), "checkpoint.pt").unlink()
+    assert not saved(resume("ddpg_replay", "run"))["args"]["norm_obs"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "sizes"),
+    [
+        ("ppo_kl.dials", dict(act_dim=12, choices=(12,))),
+        ("ppo_kl.masked", dict(masked=False)),
+        ("ppo_kwng.half_open", dict(stretched=False)),
+        ("ga_eps.grid", dict(brightest=(255,))),
+    ],
+)
+def test_it_keeps_reading_the_spaces_as_it_learned_to(folder, sizes):
+    now = saved(resume(folder.partition(".")[0], stored_run(folder, "run", "9863890"), total_timesteps=128))["sizes"]
+    assert {name: now[name] for name in sizes} == sizes
+
+
+def test_without_a_time_limit_it_is_played_under_the_one_that_it_was_evaluated_under():
+    folder = stored_run("trpo", "run", "9863890")
+    assert play("trpo", folder, episodes=1, env_kwargs={"length": None, "reward": 1}) == [10_000]
+
+
+def test_dropping_the_spare_heads_keeps_the_buffer_and_the_snapshots():
+    before = saved(stored_run("ddpg_replay.spare_heads", "run", "9863890"))["state"]
+    after = upgrade(saved("run"), load("ddpg_replay").Args)["state"]
+    assert after["buffer"]["rows"].equal(before["buffer"]["rows"][:, [0, 1, 2, 3, 4, 10, 11, 12, 13, 14]])
+    old, new = (state["progress"]["actor.snapshots"] for state in (before, after))
+    assert new.equal(torch.cat([old[:, : 32 + 72 + 16], old[:, -5:-3]], 1))
+
+
+def test_a_copy_that_still_has_a_removed_flag_gets_its_own_layout():
+    @dataclasses.dataclass
+    class Copy(load("ddpg_replay").Args):
+        spare_heads: bool = False
+
+    checkpoint = upgrade(saved(stored_run("ddpg_replay.spare_heads", "run", "9863890")), Copy)
+    assert checkpoint["args"]["spare_heads"] and len(checkpoint["state"]["agent"]["actor.network.4.bias"]) == 5
+
+
+def test_a_flag_that_a_copy_adds_takes_its_value_for_unsaved_runs():
+    @dataclasses.dataclass
+    class Copy(load("trpo").Args):
+        idea: bool = True
+        WHEN_UNSAVED = {"idea": False}
+
+    assert not harness.resolve(Copy(resume=str(train("trpo", "run"))), "trpo").idea
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_the_last_releases_flags_are_still_there(name):
+    flags = json.loads((ROOT / "tests/fixtures/9863890" / name / "args.json").read_text())["args"]
+    assert flags.keys() - dataclasses.asdict(load(name).Args()).keys() <= {"rnd_units", "spare_heads"}
+
+
+LOSSES = [("ppo_kwng", "embed"), ("ppo_kwng", "ppo_loss"), ("ppo_kl", "ppo_loss"), ("trpo", "critic_loss")]
+LOSSES += [(name, loss) for name in WITH_UNITS for loss in ("critic_loss", "actor_loss")]
+
+
+@pytest.mark.parametrize(("name", "loss"), LOSSES)
+def test_a_loss_may_be_replaced_from_outside(name, loss, monkeypatch):
+    calls = spy(monkeypatch, load(name), loss)
+    train(name, "run", total_timesteps=32, episodes=0)
+    assert len(calls) >= 2
