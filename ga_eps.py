@@ -494,7 +494,7 @@ def merge_statistics(agent: Agent, outcomes: list[Outcome]) -> None:
     for outcome in outcomes:  # in the tasks' order, whoever played them
         if outcome.obs_moments:
             agent.obs_stats.merge(outcome.length, *outcome.obs_moments)
-    if agent.args.norm_obs and not agent.sizes.image:
+    if agent.args.norm_obs and agent.obs_stats.count:  # images have no statistics
         rescale(agent, old_mean, old_std)
 
 

@@ -30,6 +30,7 @@ from common.harness import AtMost, Count, Fraction, NonNegative, Positive
 from common.stats import RewardScaler, RunningStats, explained_variance
 
 ALGORITHM = "trpo"
+Named = dict[str, Tensor]  # weights by their names, or what to log by its tags
 
 
 @dataclass
@@ -183,7 +184,7 @@ class FreeLogStd(nn.Module):
         return torch.cat([mean, self.log_std.expand_as(mean)], dim=-1)
 
 
-def unflatten(theta: Tensor, network: nn.Module) -> dict[str, Tensor]:
+def unflatten(theta: Tensor, network: nn.Module) -> Named:
     """The network's weights by name, as views of one vector θ."""
     shapes = {name: weight.shape for name, weight in network.named_parameters()}
     pieces = theta.split([shape.numel() for shape in shapes.values()])
@@ -425,7 +426,7 @@ def minibatches(batch: Batch, args: Args) -> Iterator[Tensor]:
         yield from torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches)
 
 
-def fit_critic(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
+def fit_critic(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> Named:
     returns = batch.advantages + batch.old_values
     losses = []
     for rows in minibatches(batch, args):

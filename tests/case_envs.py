@@ -1,4 +1,4 @@
-"""Small tasks in awkward units, with known best returns, as case_envs:Aim-v0 and so on."""
+"""Small tasks in awkward units, with known best returns, as case_envs:Design-v0 and so on."""
 
 import os
 import subprocess
@@ -284,7 +284,7 @@ def memory(**kwargs):
 
 gym.register("Memory-v0", memory)
 gym.register("Buried-v0", lambda: gym.wrappers.FrameStackObservation(gym.wrappers.NormalizeReward(Aim()), 2))
-for task in (Mapped, Aim, *Aim.__subclasses__(), *FourSteps.__subclasses__()):
+for task in (Mapped, *Aim.__subclasses__(), *FourSteps.__subclasses__()):
     gym.register(f"{task.__name__}-v0", task)
 gym.register("Clipped-v0", lambda: gym.wrappers.ClipAction(Aim(action_space=Box(10, 30, (1,)), middle=20, radius=10)))
 gym.register("OwnObsNormaliser-v0", lambda: gym.wrappers.NormalizeObservation(Level()))

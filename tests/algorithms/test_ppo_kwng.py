@@ -297,6 +297,7 @@ def test_both_networks_learn_whatever_is_embedded(embedding, flags, monkeypatch)
         monkeypatch.setattr(k, "embed", EMBEDDINGS[embedding])
     if flags and embedding == "values":  # with ε at its floor, V could not even change its mean
         flags = flags | dict(kwng_damping=1.0, kwng_adapt_every=0)
+    flags = flags | dict(total_timesteps=3072) if flags else flags
     # The authors' estimator removes the directions that it finds, so it needs more kinds of state than basis points.
     folder = train("ppo_kwng", "run", {"distractors": 8, "clock": True}, **LEARN | flags)
     assert final_return(folder) > 2.5  # a blind policy gets 2

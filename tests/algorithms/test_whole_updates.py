@@ -79,7 +79,7 @@ def gaussian(policy):
 
 def standardised(advantages):
     """Stands in for the running statistics, which the rollout has applied."""
-    return (advantages - 0.9) / 1.3
+    return (advantages - 1.1) / 1.3
 
 
 def papers_ppo_loss(new, old, values, old_values, actions, advantages, args):

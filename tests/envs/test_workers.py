@@ -1,11 +1,15 @@
 """Environments on several cores: the same numbers as on one, and a clean end whatever fails."""
 
+import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.synchronize
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -17,12 +21,14 @@ from helpers import (
     finish,
     is_running,
     launch,
+    load,
     play,
     resume,
     saved,
     spy,
     tiny,
     train,
+    undisturbed,
     wait_for,
 )
 
@@ -198,3 +204,53 @@ def test_a_step_sends_nothing_through_a_pipe(monkeypatch):
         for _ in range(12):
             envs.step(np.zeros((8, 2)))
         assert len(envs.pop_episodes()) == 16 and not sent and not received
+
+
+def test_a_ctrl_c_while_a_workers_close_hangs_ends_it(monkeypatch):
+    monkeypatch.setattr(load("toy_envs").Toy, "close", lambda _: multiprocessing.parent_process() and time.sleep(100))
+    envs = harness.Envs(harness.VectorArgs("toy_envs:Toy-v0", vector="workers", env_workers=3, num_envs=3))
+    with pytest.raises(KeyboardInterrupt), envs:
+        threading.Timer(0.2, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    assert not multiprocessing.active_children()
+
+
+def test_a_ctrl_c_during_a_fork_is_not_swallowed():
+    armed = [True]
+    os.register_at_fork(after_in_parent=lambda: armed and armed.pop() and signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train("ppo_kl", "run", vector="workers", env_workers=2)
+    assert not multiprocessing.active_children()
+
+
+def test_a_worker_never_collects_what_it_inherited():
+    class Cycle:
+        def __del__(self):
+            Path(f"collected_{os.getpid()}").touch()
+
+    class Collector:
+        collect, close = staticmethod(lambda: multiprocessing.parent_process() and gc.collect()), staticmethod(int)
+
+    gc.disable()
+    try:
+        garbage = Cycle()
+        garbage.itself, garbage = garbage, None
+        with contextlib.closing(_workers.Crew([Collector] * 2)) as crew:
+            crew.call("collect")
+        assert os.listdir() == []
+    finally:
+        gc.enable()
+        gc.collect()
+
+
+def test_without_timed_semaphores_as_on_macos_workers_block_on_their_pipe(monkeypatch):
+    monkeypatch.setattr(_workers, "_BELLS", False)
+    monkeypatch.setattr(multiprocessing.synchronize.SemLock, "_make_methods", lambda _: None)  # so any use raises
+    assert_same_run(train("trpo", "run", vector="workers", env_workers=2), undisturbed("trpo"))
+
+
+def test_the_ga_uses_the_cores_by_default_where_there_is_a_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr(_workers, "usable_cores", lambda: 3)
+    workers, ga = spy(monkeypatch, _workers, "_Worker"), load("ga_eps")
+    with harness.spread(ga.Player, harness.resolve(ga.Args(), "ga_eps")):
+        assert len(workers) == 2

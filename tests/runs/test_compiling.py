@@ -1,4 +1,4 @@
-"""--compile and --cuda-graphs. Most tests here trace as a real run does, and then run the graphs without a C++ compiler."""
+"""--compile and --cuda-graphs. Most tests here trace as a real run does, but run the graphs eagerly."""
 
 import dataclasses
 import subprocess

@@ -166,3 +166,13 @@ def test_cuda_agrees_with_the_cpu(name, monkeypatch):
     real, args, _ = last_arguments(name, PURE[name], monkeypatch)
     on_gpu = [leaf.cpu() for leaf in leaves(real(*moved(args, "cuda")))]
     torch.testing.assert_close(on_gpu, leaves(real(*args)), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("version", "words"), [("13.0", "is for CUDA 13.0, which needs driver 580"), (None, "has no CUDA")]
+)
+def test_a_torch_that_sees_no_card_gives_its_cuda_version_and_the_cure(version, words, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", version)
+    pick_device(RunArgs())
+    assert words in (line := capsys.readouterr().err) and "pytorch.org/get-started" in line

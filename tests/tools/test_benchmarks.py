@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -19,6 +20,7 @@ from helpers import (
     ROOT,
     SHIPPED,
     assert_same_run,
+    at_step,
     files,
     final_return,
     finish,
@@ -205,7 +207,7 @@ def test_the_report_keeps_small_scores_and_tells_an_extended_run_from_a_straight
     resume("ppo_kl", train("ppo_kl", "runs/extended", {"reward": 2e-4}, total_timesteps=32), total_timesteps=96)
     records = report.read([Path("runs")])
     assert set(report.grouped(records)["toy_envs:Toy-v0"]) == {"ppo_kl.py", "ppo_kl.py, a budget of 32 until step 32"}
-    assert report.table(records).count("| 1: 0.001 | 0.001 |") == 2
+    assert all(f"| 1: 0.001{mark} | 0.001 |" in report.table(records) for mark in ("", " (resumed)"))
 
 
 def test_a_sweep_starts_anew_when_its_source_has_changed(swept):
@@ -236,3 +238,37 @@ def test_the_gpu_benchmark_runs_its_cpu_rows(monkeypatch):
     results = json.loads(Path("results.json").read_text())
     assert results["ddpg_replay.py, on the CPU, steps/s"] > 0 and not any("stopped" in str(r) for r in results.values())
     assert "status 0" in results["The README's command"] and "Final return" in results["The README's command"]
+
+
+def test_runs_with_other_results_are_never_repeats(monkeypatch):
+    train("ppo_kwng", "runs/before")
+    with monkeypatch.context() as patch:
+        patch.setattr(load("ppo_kwng"), "embed", lambda mean, std, values, noise, obs: mean)
+        train("ppo_kwng", "runs/replaced"), train("ppo_kwng", "runs/replaced_2", seed=2)
+    monkeypatch.setattr("common.stats.unit", lambda var: 2 + 0 * var)
+    train("ppo_kwng", "runs/with_other_imports")
+    experiments = report.grouped(report.read([Path("runs")]))["toy_envs:Toy-v0"]
+    assert {label[:18]: len(runs) for label, runs in experiments.items()} == {
+        "ppo_kwng.py": 1,
+        "ppo_kwng.py, embed": 2,
+        "ppo_kwng.py, take ": 1,
+    }
+
+
+def test_the_report_marks_a_resumed_seed():
+    train("trpo", "runs/1")
+    with pytest.raises(ZeroDivisionError):
+        at_step(70, lambda: 1 / 0)
+        train("trpo", "runs/2", seed=2)
+    resume("trpo", "runs/2")
+    assert re.search(r"\| 1: [-\d.]+; 2: [-\d.]+ \(resumed\) \|", report.table(report.read([Path("runs")])))
+
+
+@pytest.mark.parametrize(("name", "shown"), [("fee_$5_vs_$10", r"fee\_\$5_vs\_\$10"), ("a|*b*\nc", r"a\|\*b\*\\nc")])
+def test_an_experiments_name_stays_text_in_the_report(name, shown):
+    pytest.importorskip("matplotlib")
+    train("trpo", "runs/named", exp_name=name), train("trpo", "runs/plain")
+    report.main([Path("runs")], Path("out"), baseline="default")
+    for page, count in [("table.md", 4), ("comparison.md", 3)]:
+        text = Path("out", page).read_text()
+        assert f"| trpo.py, {shown} |" in text and len(text.splitlines()) == count

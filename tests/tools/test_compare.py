@@ -74,3 +74,12 @@ def test_the_verdict_does_not_depend_on_the_unit(unit, shown):
     assert np.divide(found, unit) == pytest.approx(in_ones)
     row = report.comparison(runs("A", "default", unit * low) + runs("A", "up", unit * high), "a.py")
     assert f"| {shown} |" in row and "**better**" in row
+
+
+def test_the_second_verdict_is_on_the_mean_of_a_runs_evaluations():
+    records = []
+    for variant, early in [("default", 10), ("soon", 50)]:
+        for run in runs("A", variant, [100, 102, 104]):
+            records.append(run | {"evaluations": [[0, 999 * early], [5, early], [10, run["score"]]]})
+    final, mean = report.comparison(records, "a.py").splitlines()[2:]
+    assert "no significant difference" in final and "| A, mean evaluation | 20 |" in mean and "**better**" in mean

@@ -1,5 +1,6 @@
 """The trained policy out: best.pt, --init-from, playing elsewhere, and --export."""
 
+import json
 import os
 import resource
 import subprocess
@@ -229,3 +230,40 @@ def test_an_export_onto_a_full_disk_names_the_cause():
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert os.listdir() == ["run"]
+
+
+def test_env_kwargs_are_merged_with_the_runs_own():
+    train("trpo", "run", {"reward": 2, "length": 4})
+    assert play("trpo", "run", episodes=1, env_kwargs={"length": 3}) == [6]
+    assert final_return(train("trpo", "tuned", {"reward": 5}, init_from="run")) == 20
+    assert final_return(resume("trpo", "run", env_kwargs={"length": 4}, total_timesteps=112)) == 8
+
+
+@pytest.mark.parametrize("release", [False, True])
+def test_an_export_prints_and_stores_the_layout_of_its_input(release, capsys):
+    checkpoint = saved(train("trpo", "run", {"obs": "dict"}, total_timesteps=16))
+    if release:
+        del checkpoint["sizes"]["layout"]
+        torch.save(checkpoint, "run/checkpoint.pt")
+    play("trpo", "run", export="policy.pt2")
+    torch.export.load("policy.pt2", extra_files=(extra := {"layout": ""}))
+    space = load("toy_envs").OBSERVATIONS["dict"]()
+    flat = load("gymnasium").spaces.flatten(space, {"gears": np.array([1, 0]), "position": np.full((2, 2), 0.5)})
+    parts = {part["key"]: flat[part["start"] : part["stop"]].tolist() for part in json.loads(extra["layout"])}
+    assert parts == {"obs['gears']": [0, 1, 1, 0, 0], "obs['position']": [0.5] * 4}
+    assert "] obs['gears'], one-hot of MultiDiscrete([2 3])" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("discrete", "single"), [(False, (1,)), (True, ())])
+def test_one_observation_of_size_1_gets_one_action(discrete, single):
+    agent = load("trpo").load_agent(
+        train("trpo", "run", {"discrete": discrete}, env_id="toy_envs:Aim-v0", total_timesteps=16)
+    )
+    assert [agent.act(np.zeros(shape)).shape for shape in [(1,), (1, 1), (3,)]] == [single, (1, *single), (3, *single)]
+
+
+def test_the_last_line_gives_the_final_and_the_best_return(monkeypatch, capsys):
+    returns = iter([10, 3000, 20])
+    monkeypatch.setattr("common.harness.runs.run.evaluate", lambda *_: ([next(returns)], [{}]))
+    train("trpo", "run")
+    assert capsys.readouterr().err.endswith("Final return 20.0. The best, 3,000.0 at step 64, is in run/best.pt\n")

@@ -38,7 +38,6 @@ def resolve(args: _Args, algorithm: str) -> _Args:
         args.compile = args.cuda_graphs = given.get("compile", True)
         if not args.compile and "cuda_graphs" in given:
             raise UsageError("--cuda-graphs are made by torch.compile: drop --no-compile")
-    args.compile = bool(args.compile)
     vars(args).update(_given=set(given), _known=known)
     return args
 

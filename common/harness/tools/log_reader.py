@@ -80,10 +80,14 @@ def _trajectories(path: Path, widths: dict[str, int], sizes: Sizes, optional: tu
 
 
 def _narrowed(key: str, values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore", invalid="ignore"):  # too large for float32 is refused later, as infinite
+    """As float32; but not a column of observations that is more than float32 numbers printed to nine digits."""
+    with np.errstate(over="ignore"):  # too large for float32 is refused later, as infinite
         single = values.astype(np.float32)
-        more_digits = key in ("o", "o2") and np.isfinite(single).all() and not np.allclose(single, values, 5e-9, 0)
-    return values if more_digits else single
+    if key not in ("o", "o2") or not np.isfinite(single).all():
+        return single
+    merged = (np.diff(np.sort(values, 0), axis=0) > 0) & (np.diff(np.sort(single, 0), axis=0) == 0)
+    precise = merged.any(0) | ~np.isclose(single, values, rtol=5e-9, atol=0).all(0)
+    return np.where(precise, values, single) if precise.any() else single
 
 
 def _require_valid(

@@ -1,0 +1,106 @@
+"""Masks of the legal actions, and actions of several parts."""
+
+import itertools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_run, final_return, load, play, resume, saved, train
+
+import ppo_kl
+from common import harness
+
+DISCRETE = ["ppo_kl", "trpo", "ga_eps"]
+STRICT = dict(env_id="case_envs:Strict-v0")
+
+
+def solve(name, case, steps, **env):
+    flags = dict(env_kwargs=env, total_timesteps=steps, compile=False, cuda=False, run_dir="run")
+    return final_return(load(name).train(load(name).Args(f"case_envs:{case}-v0", **flags)))
+
+
+def test_the_parts_are_one_distribution_over_all_legal_combinations():
+    sizes, logits = harness.Sizes((1,), 5, True, choices=(2, 3), masked=True), torch.randn(2, 1, 5)
+    old, new = (sizes.by_part(each, torch.tensor([[True, True, True, False, True]])) for each in logits)
+    legal = torch.tensor(list(itertools.product([0, 1], [0, 2])))
+    p, q = (torch.distributions.Categorical(logits=each[0, legal[:, 0]] + each[0, 2 + legal[:, 1]]) for each in logits)
+    torch.testing.assert_close(ppo_kl.Categorical.log_prob(new.expand(4, -1, -1), legal), q.logits)
+    torch.testing.assert_close(ppo_kl.Categorical.entropy(new)[0], q.entropy())
+    torch.testing.assert_close(ppo_kl.Categorical.kl(old, new)[0], torch.distributions.kl_divergence(p, q))
+
+
+def test_the_only_legal_choice_is_drawn_even_when_its_uniform_number_is_0(monkeypatch):
+    monkeypatch.setattr(torch, "rand_like", lambda _: torch.tensor([[[0.9, 0.0]]]))
+    assert ppo_kl.Categorical.sample(torch.tensor([[[harness.ILLEGAL, 0]]])) == 1
+
+
+@pytest.mark.parametrize("name", DISCRETE)
+@pytest.mark.parametrize("by", ["info", "method", "observation"])
+def test_no_illegal_move_is_made_in_training_on_a_resume_or_in_play(name, by):
+    """The environment raises on one."""
+    flags = dict(start_e=0.5) if name == "ga_eps" else dict(vector="workers", env_workers=2) if by == "info" else {}
+    train(name, "run", {"by": by}, **STRICT, **flags)
+    assert saved(resume(name, "run", total_timesteps=160))["sizes"]["masked"]
+    assert len(play(name, "run", stochastic=True, episodes=20)) == 20
+
+
+def test_a_masked_run_resumes_exactly_in_the_middle_of_an_episode():
+    flags = dict(env={"by": "info"}, num_steps=6, **STRICT)
+    train("trpo", "run", total_timesteps=36, eval_every=36, **flags)
+    assert_same_run(
+        resume("trpo", "run", total_timesteps=72), train("trpo", "whole", total_timesteps=72, eval_every=36, **flags)
+    )
+
+
+@pytest.mark.parametrize(("name", "suffix"), [(name, ".pt2") for name in DISCRETE] + [("trpo", ".onnx")])
+def test_act_and_the_exported_file_take_the_mask(name, suffix):
+    if suffix == ".onnx":
+        pytest.importorskip("onnxscript"), pytest.importorskip("onnxruntime")
+    agent = load(name).load_agent(train(name, "run", {"by": "info"}, **STRICT))
+    play(name, "run", export=f"policy{suffix}")
+    wanted = np.array(list(itertools.product(range(3), range(5))))
+    obs, mask = (
+        np.zeros((15, 1), np.float32),
+        np.c_[np.eye(3, dtype=bool)[wanted[:, 0]], np.eye(5, dtype=bool)[wanted[:, 1]]],
+    )
+    if suffix == ".onnx":
+        (actions,) = load("onnxruntime").InferenceSession("policy.onnx").run(None, {"obs": obs, "mask": mask})
+    else:
+        actions = torch.export.load("policy.pt2").module()(torch.tensor(obs), torch.tensor(mask))
+    assert actions.tolist() == agent.act(obs, mask=mask).tolist() == wanted.tolist()
+    assert agent.act(obs[7], mask=mask[7]).tolist() == [1, 2]
+    with pytest.raises(harness.UsageError, match="needs mask=, with 8 values"):
+        agent.act(obs)
+
+
+def test_a_mask_of_the_wrong_size_is_named(monkeypatch):
+    monkeypatch.setattr(load("case_envs").Legal, "tell", lambda _: {"action_mask": np.ones(3)})
+    with pytest.raises(harness.UsageError, match="a value for each of 8 choices"):
+        train("trpo", "run", env_id="case_envs:Legal-v0")
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "steps", "env", "least"),
+    [
+        ("ppo_kl", "Legal", 2048, {}, 4),
+        ("trpo", "Strict", 12_288, dict(by="info"), 3.8),
+        ("ppo_kl", "Switches", 16_384, {}, 0.95),
+        pytest.param(
+            "ppo_kl", "Switches", 65_536, dict(sizes=[10, 10, 51]), 0.2, marks=pytest.mark.slow
+        ),  # chance: 0.07
+    ],
+    ids=str,
+)
+def test_the_defaults_solve_it(name, case, steps, env, least):
+    assert solve(name, case, steps, **env) >= least
+
+
+def test_taxi_never_makes_a_move_that_its_mask_forbids():
+    (env_id,) = [env_id for env_id in gym.registry if env_id.startswith("Taxi")][-1:]
+    play("ppo_kl", train("ppo_kl", "run", env_id=env_id), stochastic=True, episodes=3, save_trajectories="played.npz")
+    played, taxi = np.load("played.npz"), gym.make(env_id).unwrapped
+    assert all(
+        taxi.action_mask(obs.argmax())[action]
+        for obs, action in zip(played["observations"], played["actions"], strict=True)
+    )
