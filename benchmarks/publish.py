@@ -22,15 +22,15 @@ RESULTS, PICTURES = ROOT / "benchmarks/results", ROOT / "docs/img"
 SCRIPTS = {
     "ppo_kwng": ("PPO with a Wasserstein penalty and natural gradient", "Box", "Hopper-v4",
                  ("kwng/cosine", "kwng/critic_cosine", "wasserstein/gradient_share")),
-    "ppo_kl": ("PPO with clipping and an adaptive KL penalty", "Box, Discrete", "Hopper-v4",
+    "ppo_kl": ("PPO with clipping and an adaptive KL penalty", "Box, discrete", "Hopper-v4",
                ("losses/kl", "kl/beta", "losses/entropy")),
-    "trpo": ("Trust region policy optimization", "Box, Discrete", "Hopper-v4",
+    "trpo": ("Trust region policy optimization", "Box, discrete", "Hopper-v4",
              ("losses/kl", "trpo/backtracks", "trpo/actual_improvement")),
     "td3_uncertainty": ("TD3 that explores with its dropout uncertainty", "bounded Box", "HalfCheetah-v4",
                         ("uncertainty/action_std", "uncertainty/q_std", "uncertainty/rnd_actor_error")),
     "ddpg_replay": ("DDPG that learns its exploration covariance", "bounded Box", "HalfCheetah-v4",
                     ("covariance/std", "covariance/abs_beta", "actor_progress/L2LP")),
-    "ga_eps": ("An ε-greedy genetic algorithm, also on Ray", "bounded Box, Discrete", "Swimmer-v4",
+    "ga_eps": ("An ε-greedy genetic algorithm, also on Ray", "bounded Box, discrete", "Swimmer-v4",
                ("fitness/champion", "fitness/std", "population/spread")),
 }  # fmt: skip
 # An ablation: the variant that its others are compared with
@@ -43,18 +43,21 @@ BASELINES = {
 
 
 def read_sets() -> dict[str, list[report.Record]]:
-    """The committed runs, by file. The ablation at the full budget borrows the defaults' runs from the scores."""
-    sets = {path.stem: report.read([path]) for path in RESULTS.glob("*.jsonl")}
-    sets["ablation_kwng_1m"] += report.grouped(sets["scores"])["Hopper-v4"]["ppo_kwng.py"]
-    return sets
+    return {path.stem: report.read([path]) for path in RESULTS.glob("*.jsonl")}
+
+
+def headline(scores: list[report.Record], name: str) -> list[report.Record]:
+    """The runs that stand for a script."""
+    return next(runs for label, runs in report.grouped(scores)[SCRIPTS[name][2]].items() if label.startswith(name))
 
 
 def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
     lines = ["| Script | Idea | Actions | Score | Speed |", "|---" * 5 + "|"]
     for name, (idea, actions, env, _) in SCRIPTS.items():
-        runs, row = report.grouped(scores)[env][f"{name}.py"], speeds[f"{name}.py"]
+        runs, row = headline(scores, name), speeds[f"{name}.py"]
         ratio = median(row["rates"]) / median(speeds[row["peers"][0]]["rates"])
         budget = f"{runs[0]['budget'] / 1e6:g}M steps, {len(runs)} seed{'s' * (len(runs) > 1)}"
+        budget += "" if runs[0]["variant"] == "default" else f", {runs[0]['variant']}"
         score = f"{fmean(run['score'] for run in runs):,.0f} on {env} ({budget})"
         lines.append(
             f"| [`{name}.py`](docs/{name}.md) | {idea} | {actions} | {score} | {ratio:.1f}× {row['peers'][0]} |"
@@ -76,7 +79,6 @@ def pages() -> dict[Path, str]:
     sets = read_sets()
     speeds = json.loads((RESULTS / "speed.json").read_text())
     tables = {name: report.table(records) for name, records in sets.items()}
-    tables |= {name: report.table([r for r in sets["scores"] if r["script"] == f"{name}.py"]) for name in SCRIPTS}
     for name, baseline in BASELINES.items():
         scripts = [[run for run in sets[name] if run["script"] == f"{script}.py"] for script in SCRIPTS]
         tables[f"{name}_compared"] = "\n\n".join(report.comparison(runs, baseline) for runs in scripts if runs)
@@ -109,13 +111,12 @@ def draw() -> None:
     for name in BASELINES:
         report.plot_curves(sets[name], "steps", PICTURES / f"{name}.png")
     scores = sets["scores"]
-    for axis in ("steps", "seconds"):
-        report.plot_curves(scores, axis, PICTURES / f"scores_{axis}.png")
-    headline = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
-    report.plot_curves(headline, "steps", PICTURES / "curves.png")
-    for name, (_, _, env, tags) in SCRIPTS.items():
+    report.plot_curves(scores, "steps", PICTURES / "scores_steps.png")
+    main_tasks = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
+    report.plot_curves(main_tasks, "steps", PICTURES / "curves.png")
+    for name, (*_, tags) in SCRIPTS.items():
         levels = {"losses/kl": 0.01}  # the default --max-kl and --target-kl
-        report.plot_tags(report.grouped(scores)[env][f"{name}.py"], tags, PICTURES / f"{name}.png", levels)
+        report.plot_tags(headline(scores, name), tags, PICTURES / f"{name}.png", levels)
 
 
 def main(add: tuple[str, Path] | None = None) -> None:

@@ -262,7 +262,7 @@ def main(
     out: Path = ROOT / "benchmarks/results/speed.json",
 ) -> None:
     if not importlib.util.find_spec("sb3_contrib"):
-        raise SystemExit("the peers come from the `bench` extra: pip install '.[bench]' in the clone")
+        raise SystemExit("the peers come from the `bench` extra: pip install -e '.[bench]' in the clone")
     if unknown := set(groups) - GROUPS.keys():
         raise SystemExit(f"there is no group {unknown.pop()}: choose from {', '.join(GROUPS)}")
     results = json.loads(out.read_text()) if out.exists() else {}

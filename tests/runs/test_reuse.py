@@ -104,8 +104,12 @@ def test_memory_and_work_per_step_stay_flat_over_a_long_run(name, monkeypatch):
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "docs", "tests", "benchmarks", "*.egg-info")
-    shutil.copytree(ROOT, "source", ignore=ignored)
+    ignored = shutil.ignore_patterns(".*", "build", "docs", "tests", "benchmarks", "*.egg-info")
+    shutil.copytree(
+        ROOT,
+        "source",
+        ignore=lambda folder, names: ignored(folder, names) | ({"runs"} if folder == str(ROOT) else set()),
+    )
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--target", "site"]
     subprocess.run([*pip, "./source"], check=True)
     shutil.rmtree("source")
