@@ -45,6 +45,13 @@ def test_no_illegal_move_is_made_in_training_on_a_resume_or_in_play(name, by):
     assert len(play(name, "run", stochastic=True, episodes=20)) == 20
 
 
+def test_a_resume_repeats_no_move_that_has_become_illegal(monkeypatch, capsys):
+    train("trpo", "run", {"by": "info"}, num_steps=7, num_minibatches=1, total_timesteps=14, **STRICT)
+    reset = load("case_envs").Strict.reset
+    monkeypatch.setattr(load("case_envs").Strict, "reset", lambda env, seed, options=None: reset(env, seed + 1))
+    assert saved(resume("trpo", "run", total_timesteps=28))["step"] == 28 and "fresh" in capsys.readouterr().err
+
+
 def test_a_masked_run_resumes_exactly_in_the_middle_of_an_episode():
     flags = dict(env={"by": "info"}, num_steps=6, **STRICT)
     train("trpo", "run", total_timesteps=36, eval_every=36, **flags)

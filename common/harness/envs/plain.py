@@ -31,22 +31,20 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         self._actions: Any = declared_space(env, self._id, "action_space")
         self._choices, self._exact = _choices(self._actions), _in_float64(self._seen)
         self.sizes = self._measure(images, args)
+        maker = env.unwrapped.spec and env.unwrapped.spec.entry_point
+        self._stock = isinstance(maker, str) and maker.startswith(_STOCK_SIMULATORS)
         # A stock simulator's numbers fit float32. Anybody else's may be Unix times.
-        self._dtype = np.float32 if self.is_stock_simulator and self._seen is env.unwrapped.observation_space else float
-        shape = self.sizes.obs_shape
-        self.observation_space = (
-            Box(0, 255, shape, np.uint8) if self.sizes.image else Box(-np.inf, np.inf, shape, self._dtype)
-        )
-        parts, count = self.sizes.choices, self.sizes.act_dim
-        self.action_space = (
-            MultiDiscrete(list(parts)) if parts[1:] else Discrete(count) if parts else Box(-np.inf, np.inf, (count,))
-        )
+        self._dtype = np.float32 if self._stock and self._seen is env.unwrapped.observation_space else float
+        shape, parts, count = self.sizes.obs_shape, self.sizes.choices, self.sizes.act_dim
+        image, flat = (0, 255, shape, np.uint8), (-np.inf, np.inf, shape, self._dtype)
+        self.observation_space = Box(*image if self.sizes.image else flat)  # type: ignore[arg-type]
+        self.action_space = MultiDiscrete(list(parts)) if parts[1:] else Discrete(count)
+        if not parts:
+            self.action_space = Box(-np.inf, np.inf, (count,))
 
         known = vars(args)["_known"]
-        if self._choices and "masked" not in known:  # only a reset can tell, and one for a run is enough
-            known["masked"] = (
-                parts == self._choices and self._offered(*checked_reset(env, self._id, seed=args.seed)) is not None
-            )
+        if parts and parts == self._choices and "masked" not in known:  # only a reset can tell; one a run is enough
+            known["masked"] = self._offered(*checked_reset(env, self._id, seed=args.seed)) is not None
         self.sizes = dataclasses.replace(self.sizes, masked=known.get("masked", False))
         self.mask = np.ones(count * self.sizes.masked, bool)  # the legal choices now; empty without masks
 
@@ -63,9 +61,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
             choices = joint if known.get("choices") == joint else self._choices
             return Sizes(shape, sum(choices), True, choices=choices, **more)
         if not (isinstance(self._actions, Box) and np.issubdtype(self._actions.low.dtype, np.floating)):
-            raise UsageError(
-                f"no script handles {self._id}'s actions, {self._actions}: wrap it as Discrete or float Box"
-            )
+            raise UsageError(f"no script handles {self._id}'s {self._actions}: wrap it as Discrete or float Box")
         low, high = (tuple(bound.ravel().tolist()) for bound in (self._actions.low, self._actions.high))
         return Sizes(shape, len(low), False, low, high, stretched=known.get("stretched", True), **more)
 
@@ -93,9 +89,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
             self._read_mask(obs, info)
             self._length += 1
             if self._length > self._longest:
-                raise TrainingError(
-                    f"an episode of {self._id} has passed {self._longest:,} steps: give --max-episode-steps"
-                )
+                raise TrainingError(f"an episode has passed {self._longest:,} steps: give --max-episode-steps")
         return self._observation(obs), float(reward), bool(terminated), bool(truncated), self._info
 
     def native_action(self, action: Any) -> Any:
@@ -126,8 +120,7 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
     @property
     def is_stock_simulator(self) -> bool:
         """Whether copies are known to be independent and safe to fork, and slow enough to be worth a second core."""
-        maker = self.unwrapped.spec and self.unwrapped.spec.entry_point
-        return isinstance(maker, str) and maker.startswith(_STOCK_SIMULATORS) and self.render_mode is None
+        return self._stock and self.render_mode is None
 
     def _offered(self, obs: Any, info: Any) -> Any:
         """The mask of the legal actions, in any of the three usual places."""
@@ -150,9 +143,8 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
             if self.sizes.image:
                 plain = as_pixels(channels_first(obs), max(self.sizes.brightest))
             else:
-                plain = np.array(
-                    obs if isinstance(seen, Box) else gym.spaces.flatten(self._exact, obs), self._dtype
-                ).ravel()
+                flat = obs if isinstance(seen, Box) else gym.spaces.flatten(self._exact, obs)
+                plain = np.array(flat, self._dtype).ravel()
             # A Discrete one below its range would be flattened without complaint, as if counted from the end.
             if plain.shape == self.sizes.obs_shape and not (isinstance(seen, Discrete) and obs < seen.start):
                 return plain
