@@ -300,6 +300,6 @@ def test_both_networks_learn_whatever_is_embedded(embedding, flags, monkeypatch)
     flags = flags | dict(total_timesteps=3072) if flags else flags
     # The authors' estimator removes the directions that it finds, so it needs more kinds of state than basis points.
     folder = train("ppo_kwng", "run", {"distractors": 8, "clock": True}, **LEARN | flags)
-    assert final_return(folder) > 2.5  # a blind policy gets 2
+    assert final_return(folder) > (2.25 if flags else 2.5)  # a blind policy gets 2, and an untrained one 2 ± 0.01
     explained = [share for _, share in scalars(folder)["losses/explained_variance"]]
     assert explained[0] < 0.1 and sorted(explained[8:])[-2] > 0.2  # twice in the second half

@@ -138,7 +138,7 @@ def test_ppo_kl(bound, monkeypatch):
 
 
 def test_trpo(monkeypatch):
-    flags = dict(max_kl=0.3, cg_damping=0.02, cg_iterations=60, backtrack_factor=0.7, critic_l2=0.03)
+    flags = dict(max_kl=0.9, cg_damping=0.02, cg_iterations=60, backtrack_factor=0.7, critic_l2=0.03)
     args = trpo.Args(hidden_size=3, num_minibatches=2, update_epochs=2, **flags)
     agent = shaken(trpo.Agent(SIZES, args))
     batch, expected, start = on_policy_batch(trpo, agent, 0), copy.deepcopy(agent), flat(agent)
@@ -160,15 +160,16 @@ def test_trpo(monkeypatch):
 
     fisher = torch.autograd.functional.hessian(kl, theta) + 0.02 * torch.eye(len(theta))
     x = torch.linalg.solve(fisher.double(), torch.autograd.functional.jacobian(surrogate, theta).double()).float()
-    trials = [0.7**n * (0.6 / (x @ fisher @ x)).sqrt() * x for n in range(10)]
-    refused = next(n for n, step in enumerate(trials) if kl(theta + step) <= 0.3 and surrogate(theta + step) > 0)
+    trials = [0.7**n * (1.8 / (x @ fisher @ x)).sqrt() * x for n in range(10)]
+    gains = [(surrogate(theta + step) - surrogate(theta)).item() for step in trials]
+    refused = next(n for n, step in enumerate(trials) if kl(theta + step) <= 0.9 and gains[n] > 0)
     move(expected.actor, trials[refused])
     for rows in MINIBATCHES:
         errors = expected.critic(batch.obs[rows])[:, 0] - (batch.advantages + batch.old_values)[rows]
         g = gradient_of(errors.square().mean() / 2, expected.critic.parameters())
         move(expected.critic, -0.05 * (g + 0.06 * flat(expected.critic)))
     assert logs["trpo/backtracks"] == refused > 0
-    assert logs["trpo/actual_improvement"].item() == pytest.approx(surrogate(theta + trials[refused]).item(), rel=1e-3)
+    assert logs["trpo/actual_improvement"].item() == pytest.approx(gains[refused], rel=1e-3)
     assert_same_weights(agent, expected, start)
 
 
