@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import plain_ppo
@@ -20,6 +21,7 @@ from helpers import (
     path_of,
     saved,
     scalars,
+    spy,
     tiny,
     train,
 )
@@ -37,6 +39,7 @@ LEARN = {
     "plain_td3": AIM | dict(total_timesteps=600, learning_starts=200, batch_size=64, buffer_size=999, tau=0.05),
 }
 LEARN["plain_td3"] |= dict(learning_rate=5e-3)
+LEARN["ppo_kwng"] = LEARN["plain_ppo"] | dict(env={"distractors": 2})
 
 
 def flat(*modules):
@@ -88,11 +91,11 @@ def test_an_update_of_plain_td3_is_td3_uncertaintys_plain_mode(actors_turn):
     assert (ends[0] - start.flatten()).abs().max() > 1e-3
 
 
-HUBER, SAC, N_STEPS = "A flag, a loss and a metric", "TD3 into SAC", "n-step returns"
+FINAL_STATE, SAC, N_STEPS = "An embedding of whole trajectories", "TD3 into SAC", "n-step returns"
 
 
 def recipe(name, *headings):
-    """A copy of a plain script with the diffs of these sections."""
+    """A copy of a script with the diffs of these sections."""
     page = (ROOT / "docs/modifying.md").read_text(encoding="utf-8")
     source = path_of(name).read_text(encoding="utf-8")
     for heading in headings:
@@ -106,12 +109,13 @@ def recipe(name, *headings):
 
 
 @pytest.mark.parametrize(
-    ("name", "headings"), [("plain_ppo", [HUBER]), ("plain_td3", [SAC]), ("plain_td3", [SAC, N_STEPS])], ids=str
+    ("name", "headings"), [("ppo_kwng", [FINAL_STATE]), ("plain_td3", [SAC]), ("plain_td3", [SAC, N_STEPS])], ids=str
 )
 def test_a_recipe_learns_resumes_exactly_and_exports(name, headings):
     mine = recipe(name, *headings)
     assert final_return(mine.train(mine.Args(**tiny(name, run_dir="learned", **LEARN[name])))) > 3.4
-    assert ("huber/linear_share" in scalars("learned")) == (name == "plain_ppo")
+    if name == "ppo_kwng":
+        assert {share for _, share in scalars("learned")["kwng/fallback_share"]} == {0}
     with pytest.raises(Crash):
         at_step(70, crash)
         mine.train(mine.Args(**tiny(name, run_dir="run")))
@@ -119,6 +123,40 @@ def test_a_recipe_learns_resumes_exactly_and_exports(name, headings):
     assert_same_run("run", mine.train(mine.Args(**tiny(name, run_dir="whole"))))
     mine.play(mine.Args(play="run", export="policy.pt2"))
     assert Path("policy.pt2").exists()
+
+
+def test_the_score_functions_jacobian_is_that_of_a_random_walks_final_state(monkeypatch):
+    """Three steps of N(μ, σ²) from 0 end at z ~ N(3μ, 3σ²), where the kernel's mean has a closed form."""
+    mine = recipe("ppo_kwng", FINAL_STATE)
+    weights = {"mean": torch.tensor([0.4, -0.2]), "std": torch.tensor([0.5, 0.9])}
+    actions = weights["mean"] + weights["std"] * torch.randn(3, 40_000, 2)
+    batch = SimpleNamespace(final_obs=actions.sum(0).repeat(3, 1), last=torch.arange(120_000) >= 80_000)
+    calls = spy(monkeypatch, mine, "kernel_derivatives")
+    jacobian, derivatives = mine.score_jacobian(
+        lambda varied: mine.log_prob(*varied.values(), actions.flatten(0, 1)), weights, batch, 16
+    )
+    z, coordinates, _ = calls[0][0]
+    h = (z[:16, None] - z).square().sum(-1).mean() / 2
+
+    def mean_kernel(u, theta):
+        mean, variance = 3 * theta[:2], 3 * theta[2:] ** 2
+        return ((h / (h + variance)).sqrt() * torch.exp(-((u - mean) ** 2) / (2 * (h + variance)))).prod()
+
+    mixed, theta = torch.func.jacrev(torch.func.grad(mean_kernel), argnums=1), torch.cat([*weights.values()])
+    expected = torch.stack([mixed(z[a], theta)[i] for a, i in enumerate(coordinates)])
+    assert (jacobian - expected).norm() < 0.03 * expected.norm()
+    whitened, _ = mine.whiten(derivatives, jacobian)  # W² = ‖Δ(3μ)‖² + ‖Δ(√3·σ)‖², approached from below
+    shares = (whitened**2).sum(0) / torch.tensor([9, 9, 3, 3])
+    assert shares.min() > 0.7 and shares.max() < 1.1
+
+
+def test_each_step_knows_where_its_trajectory_ends(monkeypatch):
+    mine = recipe("ppo_kwng", FINAL_STATE)
+    batches = spy(monkeypatch, mine, "collect")
+    mine.train(mine.Args(**tiny("ppo_kwng", total_timesteps=16, norm_obs=False, run_dir="run")))
+    batch = batches[0][1]  # two environments, eight steps, and episodes of five whose first observation counts them
+    assert batch.final_obs[::2, 0].tolist() == [5] * 5 + [3] * 3
+    assert batch.last[::2].nonzero().flatten().tolist() == [4, 7]
 
 
 def test_sacs_log_probability_is_torchs_up_to_a_constant():
