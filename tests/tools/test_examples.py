@@ -7,7 +7,7 @@ import torch
 from helpers import PLAIN, ROOT
 
 image = pytest.importorskip("matplotlib.image")
-PICTURES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in PLAIN)
+PICTURES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in [*PLAIN, "measures"])
 
 
 def example(path):
