@@ -33,7 +33,9 @@ def atomic(path: Path, instead: Path | None = None) -> Iterator[IO[bytes]]:
 
 
 def require_new_file(path: Path, flag: str, *suffixes: str) -> None:
-    if path.suffix not in suffixes or os.path.exists(path) or not os.path.isdir(path.parent):
+    if os.path.exists(path):
+        raise UsageError(f"{flag} never replaces a file, and {path} exists: give another name")
+    if path.suffix not in suffixes or not os.path.isdir(path.parent):
         raise UsageError(f"{flag} needs a new {' or '.join(suffixes)} file in a folder that exists, not {path}")
     require_writable(path.parent, flag)
 

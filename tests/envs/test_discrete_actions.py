@@ -77,14 +77,42 @@ def test_act_and_the_exported_file_take_the_mask(name, suffix):
         actions = torch.export.load("policy.pt2").module()(torch.tensor(obs), torch.tensor(mask))
     assert actions.tolist() == agent.act(obs, mask=mask).tolist() == wanted.tolist()
     assert agent.act(obs[7], mask=mask[7]).tolist() == [1, 2]
-    with pytest.raises(harness.UsageError, match="needs mask=, with 8 values"):
-        agent.act(obs)
+    assert agent.act(obs, mask=(mask[:, :3], mask[:, 3:])).tolist() == wanted.tolist()
+    for no_mask in (None, np.where(mask, 0, -np.inf)):
+        with pytest.raises(harness.UsageError, match="needs mask=, with 8 values"):
+            agent.act(obs, mask=no_mask)
 
 
-def test_a_mask_of_the_wrong_size_is_named(monkeypatch):
-    monkeypatch.setattr(load("case_envs").Legal, "tell", lambda _: {"action_mask": np.ones(3)})
-    with pytest.raises(harness.UsageError, match="a value for each of 8 choices"):
+@pytest.mark.parametrize(
+    ("tell", "cause"),
+    [
+        (lambda env: {"action_mask": np.ones(3)}, "a value for each of 8 choices"),
+        (lambda env: {"action_mask": np.where(env.mask, 0, -np.inf)}, "1 if legal and 0 if not"),
+        (lambda env: {} if env.time else {"action_mask": env.mask}, "from every reset and step"),
+        (lambda env: {"action_mask": env.mask} if env.time else {}, "its first reset did not"),
+    ],
+)
+def test_a_mask_that_would_be_misread_is_named(monkeypatch, tell, cause):
+    monkeypatch.setattr(load("case_envs").Legal, "tell", tell)
+    with pytest.raises(harness.UsageError, match=cause):
         train("trpo", "run", env_id="case_envs:Legal-v0")
+
+
+def test_a_part_with_no_legal_choice_takes_the_one_that_gymnasium_samples():
+    mask = np.int8([0, 0, 0]), np.int8([0, 0, 1, 0]), np.int8([0, 0])
+    legal = harness.Sizes((1,), 9, True, choices=(3, 4, 2), masked=True).legal(mask, rows=1)
+    assert (np.flatnonzero(legal) - [0, 3, 7]).tolist() == gym.spaces.MultiDiscrete([3, 4, 2]).sample(mask).tolist()
+
+
+@pytest.mark.parametrize("name", DISCRETE)
+def test_play_on_another_task_follows_that_tasks_masks(name, monkeypatch):
+    strict = load("case_envs").Strict
+    pay = strict.pay
+    monkeypatch.setattr(strict, "pay", lambda env, action: pay(env, action) if env.by else 0.0)
+    train(name, "blind", {"by": ""}, **STRICT)
+    assert min(play(name, "blind", env_kwargs={"by": "info"}, episodes=20, stochastic=True)) >= 0
+    train(name, "masked", {"by": "info"}, **STRICT)
+    assert play(name, "masked", env_kwargs={"by": ""}, episodes=2) == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,9 @@ def test_an_exported_policy_acts_alike_in_a_process_without_this_project(suffix)
 def test_an_export_that_cannot_be_made_is_refused(monkeypatch):
     before = files(train("trpo", "run"))
     Path("taken.pt2").write_text("mine")
-    for path in ("taken.pt2", "policy.pt", "missing/policy.pt2"):
+    with pytest.raises(UsageError, match="taken.pt2 exists"):
+        play("trpo", "run", export="taken.pt2")
+    for path in ("policy.pt", "missing/policy.pt2"):
         with pytest.raises(UsageError, match="--export needs a new .pt2 or .onnx file"):
             play("trpo", "run", export=path)
     monkeypatch.setitem(sys.modules, "onnxscript", None)

@@ -45,6 +45,8 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         known = vars(args)["_known"]
         if parts and parts == self._choices and "masked" not in known:  # only a reset can tell; one a run is enough
             known["masked"] = self._offered(*checked_reset(env, self._id, seed=args.seed)) is not None
+            known["looked"] = True
+        self._offers_none = known.get("looked") and not known["masked"]
         self.sizes = dataclasses.replace(self.sizes, masked=known.get("masked", False))
         self.mask = np.ones(count * self.sizes.masked, bool)  # the legal choices now; empty without masks
 
@@ -132,10 +134,12 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
     def _read_mask(self, obs: Any, info: Any) -> None:
         if self.sizes.masked:
             mask = self._offered(obs, info)
-            flat = np.ones_like(self.mask) if mask is None else np.hstack(mask) if type(mask) in (tuple, list) else mask
-            if np.size(flat) != self.sizes.act_dim:
-                raise breach(self._id, f"must give a mask with a value for each of {self.sizes.act_dim} choices", mask)
-            self.mask = np.array(flat, bool).ravel()
+            if (legal := self.sizes.legal(mask, rows=1)) is None:
+                values = f"a value for each of {self.sizes.act_dim} choices, 1 if legal and 0 if not"
+                raise breach(self._id, f"must give a mask from every reset and step, with {values}", mask)
+            self.mask = legal[0]
+        elif self._offers_none and isinstance(info, dict) and "action_mask" in info:
+            raise UsageError(f"{self._id} gives an action_mask, but its first reset did not: give it from every reset")
 
     def _observation(self, obs: Any) -> np.ndarray:
         seen = self._seen

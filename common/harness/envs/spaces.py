@@ -74,6 +74,16 @@ class Sizes:
         middle, radius = self.middle_and_radius
         return middle + radius * actions if self.stretched and self.low else actions
 
+    def legal(self, mask: Any, rows: int) -> np.ndarray | None:
+        """A mask as (rows, act) booleans, if it is one. A part with no legal choice gets its first, as in Gymnasium."""
+        with suppress(TypeError, ValueError):
+            values = np.reshape(np.hstack(mask) if type(mask) in (tuple, list) else mask, (rows, self.act_dim))
+            legal, firsts = values.astype(bool), np.cumsum((0, *self.choices[:-1]))
+            if (legal == values).all():
+                legal[:, firsts] |= ~np.logical_or.reduceat(legal, firsts, axis=1)
+                return legal
+        return None
+
     def by_part(self, logits: Tensor, masks: Tensor | None) -> Tensor:
         """(batch, act) -> (batch, parts, most choices). Illegal choices, and the padding, get no chance."""
         if self.masked:
@@ -150,9 +160,10 @@ def any_batch(act: _Act) -> _Act:
     def reshaped(agent: Any, obs: Any, *args: Any, mask: Any = None, **kwargs: Any) -> np.ndarray:
         batch, leading = _as_batch(obs, agent.sizes.obs_shape)
         if agent.sizes.masked:
-            if np.size(mask) != len(batch) * agent.sizes.act_dim or mask is None:
-                raise UsageError(f"this policy needs mask=, with {agent.sizes.act_dim} values for each observation")
-            kwargs["mask"] = np.reshape(mask, (len(batch), -1)).astype(bool)
+            kwargs["mask"] = agent.sizes.legal(mask, len(batch))
+            if kwargs["mask"] is None:
+                values = f"{agent.sizes.act_dim} values for each observation, 1 if legal and 0 if not"
+                raise UsageError(f"this policy needs mask=, with {values}")
         elif mask is not None:
             raise UsageError("this policy was trained without masks: drop mask=")
         actions = act(agent, batch, *args, **kwargs)

@@ -25,6 +25,8 @@ def resolve(args: _Args, algorithm: str) -> _Args:
         args = _go_on(args, given, saved["args"])
         if "sizes" in saved:
             known = saved["sizes"] | {"saved": True, "step_cap": saved.get("step_cap") if args.play else None}
+            if any(getattr(args, name) != saved["args"].get(name) for name in ("env_id", "env_kwargs")):
+                known.pop("masked", None)  # another task may have masks where this had none, or the reverse
     elif args.resume and "env_id" not in given and not args.init_from:
         raise UsageError(f"there is no run in {folder}: check the path, or add --env-id to start one there")
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -59,6 +60,9 @@ def play_run(load: Callable[[str, torch.device], Any], args: RunArgs, algorithm:
         export(agent, Path(args.export), agent.sizes.layout or _layout(args))
         return []
     agent = load(str(args.play), pick_device(args))
+    if agent.sizes.discrete and "masked" not in vars(args)["_known"]:
+        with make_env(args, agent.sizes.image) as env:
+            agent.sizes = replace(agent.sizes, masked=env.sizes.masked)
     return play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)
 
 
