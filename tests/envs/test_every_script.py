@@ -134,7 +134,7 @@ def test_trajectories(name):
     assert data["terminated"].tolist() == ([False] * 4 + [True]) * 3 and not data["truncated"].any()
     np.testing.assert_allclose(data["rewards"], np.sin(data["actions"].sum(1)), atol=1e-6)
     np.testing.assert_allclose(data["rewards"].reshape(3, 5).sum(1), returns)
-    with pytest.raises(UsageError, match="new .npz"):
+    with pytest.raises(UsageError, match="played.npz exists"):
         play(name, "run", save_trajectories="played.npz")
 
 
