@@ -258,7 +258,8 @@ def cluster():
         head.communicate(timeout=120)
 
 
-@pytest.mark.parametrize("kill", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("kill", [False, True])
 def test_two_workers_on_a_cluster_from_a_copy_that_they_lack(cluster, kill, tmp_path):
     """The copy's workers leave their process ids behind; then the copy is deleted, and perhaps one of them killed."""
     address, environ = cluster

@@ -88,6 +88,7 @@ def test_it_learns_from_images_stored_as_uint8(monkeypatch):
     assert calls[0][1].obs.dtype == torch.uint8 and calls[0][1].obs.shape == (128, 1, 36, 36)
 
 
+@pytest.mark.slow
 def test_breakout_trains_resumes_exactly_and_plays():
     pytest.importorskip("ale_py")
     flags = dict(env_id="ALE/Breakout-v5", num_envs=1, num_steps=64, anneal_lr=False, eval_every=0, episodes=1)

@@ -246,6 +246,7 @@ def test_the_bonus_fades_as_the_states_grow_familiar(monkeypatch):
     assert early > 0.6 and late < 0.4
 
 
+@pytest.mark.slow
 def test_with_dropout_in_training_the_spread_is_lower_on_visited_states_than_on_far_ones():
     flags = dict(total_timesteps=800, learning_starts=200, hidden_size=64, batch_size=64, buffer_size=999, gamma=0.5)
     flags |= dict(updates_per_step=1, learning_rate=5e-3, eval_every=0, checkpoint_every=0, dropout_rate=0.05)

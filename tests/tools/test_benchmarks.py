@@ -58,6 +58,7 @@ def test_a_sweep_survives_a_failure_resumes_and_skips(monkeypatch, capsys):
         sweep.main(args)
 
 
+@pytest.mark.slow
 def test_a_sweep_on_ray():
     pytest.importorskip("ray")
     Path("fake.py").write_text(
@@ -226,6 +227,7 @@ def test_runs_from_other_logs_under_one_name_are_told_apart():
     assert len(report.read([Path("runs")])) == 2
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_its_cpu_rows(monkeypatch):
     on_a_gpu = [label for label in gpu.entrants(gpu.USUAL, "cuda") if ".py" in label]
     assert len(on_a_gpu) == 5 * 4 + 3
