@@ -71,7 +71,7 @@ def test_plain_exploration_is_clipped_gaussian_noise(name, spread):
     if name == "ddpg_replay":
         chosen = script.explore(agent, script.OrnsteinUhlenbeck((len(obs), 2), args), obs)
     else:
-        chosen = script.Explorer(2, args).explore(agent, script.Posterior(agent, args), obs, torch.tensor(0.3))
+        chosen = script.Explorer(2, args).explore(agent, script.Posterior(agent, args), obs)
     actions = chosen["a"].numpy()
     noise = actions - agent.act(obs.numpy())
     assert np.abs(actions).max() == 1 or spread < 1

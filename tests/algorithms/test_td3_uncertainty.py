@@ -4,7 +4,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import Crash, at_step, crash, final_return, resume, saved, scalars, spy, table, train
+from helpers import final_return, saved, scalars, spy, table, train
 from torch.nn.utils import parameters_to_vector
 
 import td3_uncertainty as td3
@@ -21,10 +21,10 @@ def networks(**flags):
     return args, agent, posterior
 
 
-def played(agent, posterior, obs, args, explorer=None, share=1.0):
+def played(agent, posterior, obs, args, explorer=None):
     """One step's actions, in [−1, 1], and its measures."""
     explorer = explorer or td3.Explorer(2, dataclasses.replace(args, num_envs=len(obs)))
-    chosen = explorer.explore(agent, posterior, obs, torch.tensor(share))
+    chosen = explorer.explore(agent, posterior, obs)
     for noise in explorer.children():
         noise.end_step(np.zeros(len(obs), bool))
     return agent.bounds.to_unit(chosen["a"]), chosen
@@ -64,11 +64,10 @@ def test_the_measured_uncertainty_is_the_diagonal_of_s(rate):
     assert (measures["unc"] > 1e-12).all() == (rate > 0)
 
 
-@pytest.mark.parametrize("share", [1.0, 0.5])
-def test_sample_exploration_plays_a_posterior_sample_and_is_annealed_towards_the_actor(share):
+def test_sample_exploration_plays_a_posterior_sample():
     args, agent, posterior = networks(exploration="sample", dropout_rate=0.5)
     obs = torch.randn(1, 3).expand(200, -1)
-    actions = agent.actor(obs) + (played(agent, posterior, obs, args, share=share)[0] - agent.actor(obs)) / share
+    actions = played(agent, posterior, obs, args)[0]
     assert ((actions - posterior(posterior.snapshot.actor, obs)).abs() < 1e-6).all(-1).any(0).all() and len(
         actions.unique(dim=0)
     ) >= 10
@@ -164,40 +163,15 @@ def test_it_learns_and_rnd_knows_where_it_has_been():
         assert miss[:2].abs().mean() < 0.2 * miss[2:].abs().mean()
 
 
-@pytest.mark.parametrize("share", [1.0, 0.6])
-def test_covariance_exploration_is_centred_on_the_live_actor_and_annealed_down_to_its_floor(share):
+def test_covariance_exploration_is_centred_on_the_live_actor_and_has_its_floor():
     args, agent, posterior = networks(covariance_scale=0.3, noise_floor=0.02, dropout_rate=0.25)
     agent.actor[4].bias.data += 0.3
     obs = torch.randn(1, 3).expand(50_000, -1)
-    actions, _ = played(agent, posterior, obs, args, share=share)
+    actions, _ = played(agent, posterior, obs, args)
     spread = np.cov(posterior(posterior.snapshot.actor, obs[:1])[:, 0].T)
     torch.testing.assert_close(actions.mean(0), agent.actor(obs[0]), atol=2e-3, rtol=0)
     assert 0.3 * spread.max() > 5e-4  # or the floor would hide it
-    np.testing.assert_allclose(np.cov(actions.T), 0.3 * share**2 * spread + 4e-4 * np.eye(2), atol=5e-5, rtol=0.03)
-
-
-@pytest.mark.parametrize(
-    ("flags", "shares"),
-    [
-        (dict(anneal_after=16), [1, 1, 1, 0.75, 0.5, 0.25]),
-        (dict(anneal_after=16, anneal=False), [1] * 6),
-        (dict(anneal_after=48), [1] * 6),
-    ],
-)
-def test_the_step_sizes_and_the_noise_are_annealed_together_also_after_a_resume(flags, shares, monkeypatch):
-    explore, learn, noises, rates = td3.Explorer.explore, td3.learn, [], []
-    monkeypatch.setattr(td3.Explorer, "explore", lambda *given: noises.append(given[4].item()) or explore(*given))
-    monkeypatch.setattr(
-        td3, "learn", lambda *given: rates.extend(o.param_groups[0]["lr"] for o in given[2]) or learn(*given)
-    )
-    flags = flags | dict(total_timesteps=48, num_envs=8, learning_starts=0, updates_per_step=1 / 8, learning_rate=0.02)
-    with pytest.raises(Crash):
-        at_step(32, crash)
-        train(NAME, "run", checkpoint_every=24, **flags)
-    del noises[3:], rates[6:]  # what came after the checkpoint is done again
-    resume(NAME, "run")
-    assert noises == pytest.approx(shares)
-    assert rates == pytest.approx(0.02 * np.repeat(shares, 2))
+    np.testing.assert_allclose(np.cov(actions.T), 0.3 * spread + 4e-4 * np.eye(2), atol=5e-5, rtol=0.03)
 
 
 def test_the_logs_have_the_whole_covariance_and_values_in_the_rewards_units(monkeypatch):

@@ -43,7 +43,6 @@ MODES = [
     ("trpo", dict(env={"act": "discrete"}, critic_l2=0.01, norm_adv=False)),
     ("td3_uncertainty", dict(exploration="sample", rnd_bonus=0.1, train_dropout=False, snapshot_source="target")),
     ("td3_uncertainty", dict(exploration="gaussian", rnd_bonus=0.1)),
-    ("td3_uncertainty", dict(anneal_after=30)),
     ("td3_uncertainty", dict(uncertainty=False, norm_obs=False, norm_reward=False)),
     ("ddpg_replay", dict(critic_input="distribution", env={"act": 3})),
     ("ddpg_replay", dict(exploration="gaussian")),
@@ -67,8 +66,7 @@ def assert_same_weights(first, second, atol):
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [(name, dict(anneal_after=20) if name == "td3_uncertainty" else {}) for name in VECTORISED]
-    + [pytest.param(*mode, marks=slow) for mode in MODES],
+    [(name, {}) for name in VECTORISED] + [pytest.param(*mode, marks=slow) for mode in MODES],
     ids=str,
 )
 def test_only_the_optimizer_breaks_a_graph_and_falling_rates_compile_nothing_anew(name, flags, graphs, monkeypatch):

@@ -36,9 +36,9 @@ WHITE = dict(noise_correlation=0, warm_up_correlation=0, norm_obs=False, norm_re
     ("release", "name", "flags"),
     [
         ("98fdcc2", "ppo_kwng", dict(kwng_state=False, kwng_every="minibatch", separate_critic=False)),
-        ("98fdcc2", "td3_uncertainty", WHITE | dict(train_dropout=False, anneal=False, log_covariance=False)),
+        ("98fdcc2", "td3_uncertainty", WHITE | dict(train_dropout=False, log_covariance=False)),
         ("98fdcc2", "ddpg_replay", WHITE),
-        ("43bd143", "td3_uncertainty", dict(anneal=False, saturation_penalty=0, norm_obs=True)),
+        ("43bd143", "td3_uncertainty", dict(saturation_penalty=0, norm_obs=True)),
         ("9863890", "plain_td3", dict(normalize=False)),
         ("9863890", "trpo", dict(clip_reward=None)),
     ],
@@ -80,6 +80,18 @@ def test_dropping_the_spare_heads_keeps_the_buffer_and_the_snapshots():
     assert new.equal(torch.cat([old[:, : 32 + 72 + 16], old[:, -5:-3]], 1))
 
 
+def test_a_run_that_had_annealed_to_zero_learns_again(capsys):
+    checkpoint = saved(stored_run("td3_uncertainty", "run", "9863890"))
+    checkpoint["args"]["anneal_after"] = 48
+    for name in ("actor_optimizer", "critic_optimizer"):
+        checkpoint["state"][name]["param_groups"][0]["lr"] = 0.0
+    torch.save(checkpoint, "run/checkpoint.pt")
+    state = saved(resume("td3_uncertainty", "run", total_timesteps=112))["state"]
+    assert "no longer anneals" in capsys.readouterr().err
+    for weight in ("actor.0.weight", "critics.0.0.weight"):
+        assert not state["agent"][weight].equal(checkpoint["state"]["agent"][weight])
+
+
 def test_a_copy_that_still_has_a_removed_flag_gets_its_own_layout():
     @dataclasses.dataclass
     class Copy(load("ddpg_replay").Args):
@@ -101,7 +113,8 @@ def test_a_flag_that_a_copy_adds_takes_its_value_for_unsaved_runs():
 @pytest.mark.parametrize("name", SHIPPED)
 def test_the_last_releases_flags_are_still_there(name):
     flags = json.loads((ROOT / "tests/fixtures/9863890" / name / "args.json").read_text())["args"]
-    assert flags.keys() - dataclasses.asdict(load(name).Args()).keys() <= {"rnd_units", "spare_heads"}
+    removed = flags.keys() - dataclasses.asdict(load(name).Args()).keys()
+    assert removed <= {"rnd_units", "spare_heads", "anneal", "anneal_after"}
 
 
 LOSSES = [("ppo_kwng", "embed"), ("ppo_kwng", "ppo_loss"), ("ppo_kl", "ppo_loss"), ("trpo", "critic_loss")]
