@@ -20,8 +20,12 @@ class Estimate(NamedTuple):
     low: float  # of the 95% interval
     high: float
 
+    def sign(self, level: float = 0) -> int:
+        """1 if the whole interval is above `level`, −1 if it is below, and otherwise 0."""
+        return (self.low > level) - (self.high < level)
+
     def verdict(self, level: float = 0) -> str:
-        return "**better**" if self.low > level else "**worse**" if self.high < level else "no significant difference"
+        return {1: "**better**", -1: "**worse**", 0: "no significant difference"}[self.sign(level)]
 
 
 def mean_difference(pairs: list[Pair]) -> np.ndarray:

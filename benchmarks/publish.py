@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 from statistics import fmean, median
 
+import ablations
 import race
 import report
 import speed
@@ -33,17 +34,12 @@ SCRIPTS = {
     "ga_eps": ("An ε-greedy genetic algorithm, also on Ray", "bounded Box, discrete", "Swimmer-v4",
                ("fitness/champion", "fitness/std", "population/spread")),
 }  # fmt: skip
-# An ablation: the variant that its others are compared with
-BASELINES = {
-    "ablation_kwng_1m": "plain",
-    "ablation_kwng": "plain",
-    "ablation_crossover": "none",
-    "ablation_exploration": "default",
-}
 
 
-def read_sets() -> dict[str, list[report.Record]]:
-    return {path.stem: report.read([path]) for path in RESULTS.glob("*.jsonl")}
+def read_results() -> tuple[list[report.Record], list[ablations.Ablation]]:
+    """An ablation may use the runs of the scores, so that each run is stored once."""
+    scores = report.read([RESULTS / "scores.jsonl"])
+    return scores, ablations.pair(scores + report.read([RESULTS / "ablations.jsonl"]))
 
 
 def headline(scores: list[report.Record], name: str) -> list[report.Record]:
@@ -51,17 +47,16 @@ def headline(scores: list[report.Record], name: str) -> list[report.Record]:
     return next(runs for label, runs in report.grouped(scores)[SCRIPTS[name][2]].items() if label.startswith(name))
 
 
-def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
-    lines = ["| Script | Idea | Actions | Score | Speed |", "|---" * 5 + "|"]
+def overview(scores: list[report.Record], found: list[ablations.Ablation], speeds: dict[str, dict]) -> str:
+    lines = ["| Script | Idea | Actions | Score | What the idea bought | Speed |", "|---" * 6 + "|"]
     for name, (idea, actions, env, _) in SCRIPTS.items():
         runs, row = headline(scores, name), speeds[f"{name}.py"]
         ratio = median(row["rates"]) / median(speeds[row["peers"][0]]["rates"])
         budget = f"{runs[0]['budget'] / 1e6:g}M steps, {len(runs)} seed{'s' * (len(runs) > 1)}"
         budget += "" if runs[0]["variant"] == "default" else f", {runs[0]['variant']}"
         score = f"{fmean(run['score'] for run in runs):,.0f} on {env} ({budget})"
-        lines.append(
-            f"| [`{name}.py`](docs/{name}.md) | {idea} | {actions} | {score} | {ratio:.1f}× {row['peers'][0]} |"
-        )
+        bought, pace = ablations.summary(found, f"{name}.py"), f"{ratio:.1f}× {row['peers'][0]}"
+        lines.append(f"| [`{name}.py`](docs/{name}.md) | {idea} | {actions} | {score} | {bought} | {pace} |")
     return "\n".join(lines)
 
 
@@ -76,13 +71,10 @@ def race_table(results: dict[str, list[dict]]) -> str:
 
 def pages() -> dict[Path, str]:
     """Every page, with its tables as the data has them."""
-    sets = read_sets()
+    scores, found = read_results()
     speeds = json.loads((RESULTS / "speed.json").read_text())
-    tables = {name: report.table(records) for name, records in sets.items()}
-    for name, baseline in BASELINES.items():
-        scripts = [[run for run in sets[name] if run["script"] == f"{script}.py"] for script in SCRIPTS]
-        tables[f"{name}_compared"] = "\n\n".join(report.comparison(runs, baseline) for runs in scripts if runs)
-    tables |= {"speed": speed.markdown(speeds), "overview": overview(sets["scores"], speeds)}
+    tables = {"scores": report.table(scores), "ablations": ablations.table(found)}
+    tables |= {"speed": speed.markdown(speeds), "overview": overview(scores, found, speeds)}
     tables["race"] = race_table(json.loads((RESULTS / "race.json").read_text()))
     block = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
     return {
@@ -107,10 +99,8 @@ def take_in(name: str, folder: Path) -> None:
 
 def draw() -> None:
     PICTURES.mkdir(exist_ok=True)
-    sets = read_sets()
-    for name in BASELINES:
-        report.plot_curves(sets[name], "steps", PICTURES / f"{name}.png")
-    scores = sets["scores"]
+    scores, found = read_results()
+    ablations.plot(found, PICTURES / "ablations.png")
     report.plot_curves(scores, "steps", PICTURES / "scores_steps.png")
     main_tasks = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
     report.plot_curves(main_tasks, "steps", PICTURES / "curves.png")

@@ -205,6 +205,14 @@ def mean_evaluation(run: Record) -> float:
     return float(np.mean([total for step, total in run["evaluations"] if step]))
 
 
+def mean_evaluations(ours: list[Record], theirs: list[Record]) -> compare.Pair | None:
+    """Each run's, if all were evaluated on one schedule, and more than once."""
+    counts = {sum(step > 0 for step, _ in run.get("evaluations", ())) for run in ours + theirs}
+    if len(counts) > 1 or min(counts) < 2:
+        return None
+    return np.array([*map(mean_evaluation, ours)]), np.array([*map(mean_evaluation, theirs)])
+
+
 def comparison(records: list[Record], baseline: str) -> str:
     lines = [markdown_row(f"Against {baseline}", "On", "Estimate", "95% interval", "Verdict"), "|---" * 5 + "|"]
 
@@ -224,9 +232,7 @@ def comparison(records: list[Record], baseline: str) -> str:
             else:
                 add(label, env, compare.estimate(compare.mean_difference, [pair]))
                 scores[env] = compare.normalized(pair)
-                counts = {sum(step > 0 for step, _ in run.get("evaluations", ())) for run in ours + theirs}
-                if len(counts) == 1 and min(counts) > 1:  # all on one schedule
-                    means = np.array([*map(mean_evaluation, ours)]), np.array([*map(mean_evaluation, theirs)])
+                if means := mean_evaluations(ours, theirs):
                     add(label, f"{env}, mean evaluation", compare.estimate(compare.mean_difference, [means]))
         if len(scores) < 2:
             continue
