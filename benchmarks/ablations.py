@@ -79,7 +79,10 @@ def summary(found: list[Ablation], script: str) -> str:
     """Each of the script's ideas, and every significant difference that it made, good or bad."""
     effects: dict[str, list[str]] = {}
     for each in (each for each in found if each.script == script):
-        gains = [(each.final_gain(), "ends higher", "ends lower"), (each.mean_gain(), "learns sooner", "learns later")]
+        gains = [
+            (each.final_gain(), "ends higher", "ends lower"),
+            (each.mean_gain(), "learns sooner", "learns more slowly"),
+        ]
         words = [good if gain.sign() > 0 else bad for gain, good, bad in gains if gain and gain.sign()]
         effects.setdefault(each.idea, []).extend([f"{' and '.join(words)} on {each.env}"] if words else [])
     sentences = [f"{idea}: {'; '.join(words) or 'nothing significant'}" for idea, words in effects.items()]
