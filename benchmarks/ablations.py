@@ -65,12 +65,12 @@ def interval(gain: compare.Estimate | None) -> str:
 
 
 def table(found: list[Ablation]) -> str:
-    lines = ["| Script | Idea | Task | Seeds | With | Without | Gain in final score | Gain in mean evaluation |"]
-    lines.append("|---" * 8 + "|")
+    header = "| Script | Idea | Task | Steps | Seeds | With | Without | Gain in final score | Gain in mean evaluation |"
+    lines = [header, "|---" * 9 + "|"]
     for each in found:
         seeds = "; ".join(map(str, dict.fromkeys([len(each.runs), len(each.without)])))
         scores = [report.number(side.mean()) for side in each.final_scores()]
-        named = markdown_row(each.script, each.idea, each.env, seeds, *scores)
+        named = markdown_row(each.script, each.idea, each.env, f"{each.runs[0]['budget']:,}", seeds, *scores)
         lines.append(f"{named} {interval(each.final_gain())} | {interval(each.mean_gain())} |")
     return "\n".join(lines)
 

@@ -20,8 +20,8 @@ def test_the_summary_names_gains_and_losses_and_nothing_else():
     )
     assert ablations.summary(found, "trpo.py") == "Not measured"
     cells = ablations.table(found).splitlines()[-1].split(" | ")
-    assert cells[2:6] == ["Hopper-v4", "3", "1,000", "1,100"]
-    assert cells[6].startswith("**-100** (") and cells[7].startswith("**350** (")
+    assert cells[2:7] == ["Hopper-v4", "200", "3", "1,000", "1,100"]
+    assert cells[7].startswith("**-100** (") and cells[8].startswith("**350** (")
 
 
 def test_only_enough_seeds_of_one_task_and_budget_are_compared():
