@@ -53,7 +53,6 @@ def overview(scores: list[report.Record], found: list[ablations.Ablation], speed
         runs, row = headline(scores, name), speeds[f"{name}.py"]
         ratio = median(row["rates"]) / median(speeds[row["peers"][0]]["rates"])
         budget = f"{runs[0]['budget'] / 1e6:g}M steps, {len(runs)} seed{'s' * (len(runs) > 1)}"
-        budget += "" if runs[0]["variant"] == "default" else f", {runs[0]['variant']}"
         score = f"{fmean(run['score'] for run in runs):,.0f} on {env} ({budget})"
         bought, pace = ablations.summary(found, f"{name}.py"), f"{ratio:.1f}× {row['peers'][0]}"
         lines.append(f"| [`{name}.py`](docs/{name}.md) | {idea} | {actions} | {score} | {bought} | {pace} |")
