@@ -350,7 +350,8 @@ class Rollout:
         self.rewards.append(reward)
         self.done = terminated or truncated
         if self.uncounted and (self.done or len(self.uncounted) == 1000):
-            self.seen.update(np.array(self.uncounted))
+            block = np.array(self.uncounted, float)
+            self.seen.merge(len(block), block.mean(0), block.var(0))
             self.uncounted.clear()
 
 
@@ -363,10 +364,16 @@ class Player:
         self.forward = harness.compiled(forward, args.compile, dynamic=True)
         self.envs: list[harness.PlainEnv] = []
 
-    def play(self, agent: Agent, tasks: list[Task], epsilon: float, step: int) -> list[Outcome]:
-        width = self.args.num_envs
-        while len(self.envs) < min(len(tasks), width):
+    def open(self, count: int) -> None:
+        while len(self.envs) < count:
             self.envs.append(harness.make_env(self.args, images=True))
+
+    def play(self, agent: Agent, tasks: list[Task], epsilon: float, step: int, step_cap: int) -> list[Outcome]:
+        """An episode without a time limit is cut at `step_cap`, since a greedy policy can loop for ever."""
+        width = self.args.num_envs
+        self.open(min(len(tasks), width))
+        for env in self.envs:
+            env.step_cap = step_cap
         outcomes = []
         for start in range(0, len(tasks), width):
             outcomes += self.play_together(agent, tasks[start : start + width], epsilon, step)
@@ -412,15 +419,37 @@ class Player:
             for rollout, novelty in zip(living, entropy(policy).sum(1).tolist(), strict=True):
                 rollout.novelty += novelty
 
+    def state_dict(self) -> list[Any]:
+        """What the environments save of themselves, such as a curriculum's level."""
+        return [env.own_state() for env in self.envs]
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        self.open(len(states))
+        for env, state in zip(self.envs, states, strict=False):
+            env.load_own_state(state)
+
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
 
+def observe_random_episode(agent: Agent, args: Args) -> None:
+    """The first statistics of the observations, so that the first generation sees them in the right scale."""
+    generator = np.random.default_rng(args.seed)
+    with harness.make_env(args, images=True) as env:
+        obs, _ = env.reset(seed=harness.derive_seed(args.seed))
+        rollout = Rollout(env, obs, generator)
+        while not rollout.done and len(rollout.rewards) < 1000:
+            policy = agent.as_policy(torch.zeros(1, agent.sizes.act_dim), env.mask[None]).numpy()
+            rollout.step(agent.choose(policy, epsilon=1, generators=[generator])[0])
+    rollout.seen.update(rollout.obs[None])
+    agent.obs_stats = rollout.seen
+
+
 # ---- Selection
 
 OLD_EPISODES = 20  # the most earlier episodes that count in a leader's fitness, since ε moves
-PRIOR_EPISODES = 2  # the episodes of an average child that each leader is charged with
+PRIOR_EPISODES = 2  # the imaginary episodes that each leader gets when the champion is chosen
 
 
 def void_failed_record(agent: Agent, retrials: np.ndarray, average: float) -> None:
@@ -439,7 +468,7 @@ def credit_leaders(agent: Agent, retrials: np.ndarray, args: Args) -> None:
 
 
 def choose_champion(fitness: np.ndarray, plays: np.ndarray, average: float) -> int:
-    """The best mean once each leader is charged with some average episodes, so that a long record outranks luck."""
+    """Each leader gets imaginary episodes at the children's average, so that a long good record outranks luck."""
     totals = fitness * plays + PRIOR_EPISODES * average
     return int(np.argmax(totals / (plays + PRIOR_EPISODES)))
 
@@ -475,9 +504,8 @@ def replace_parents(agent: Agent, children: list[Task], child_fitness: np.ndarra
 def rescale(agent: Agent, old_mean: np.ndarray, old_std: np.ndarray) -> None:
     """W′ = W·σ′/σ and b′ = b + ((μ′ − μ)/σ)·W in the first layer, so that each genome acts as when it was scored.
 
-    The first generation has no statistics, σ = ∞, and sees only zeros. So its weights W′ are 0, in any units.
-    An input that was mostly clipped, as after being constant, cannot be kept so. What the genomes
-    saw of it stayed within the clip, so its two factors do too; otherwise they would dwarf every mutation.
+    An input that was mostly clipped, as after being constant, cannot be kept so. What the genomes saw of it stayed
+    within the clip, so its two factors do too; otherwise they would dwarf every mutation.
     """
     on_device = partial(torch.as_tensor, dtype=torch.float32, device=agent.genomes.device)
     stretch = on_device((agent.obs_stats.std / old_std).clip(max=CLIP))
@@ -552,7 +580,7 @@ def check(args: Args, sizes: harness.Sizes) -> None:
         raise harness.UsageError(f"--num-parents {args.num_parents} is too few to breed: a child needs two")
     if not 2 <= args.num_leaders <= args.num_parents:
         raise harness.UsageError("--num-leaders must be from 2 (the champion and a challenger) to --num-parents")
-    if args.total_timesteps < len(plan(0, 0, args)):
+    if args.total_timesteps < args.num_children * args.child_episodes + args.num_leaders * args.leader_episodes:
         raise harness.UsageError(f"--total-timesteps {args.total_timesteps} is less than one generation's episodes")
     if args.crossover == "none":
         harness.note_idle(args, "with --crossover none", "crossover_eta")
@@ -566,20 +594,21 @@ def check(args: Args, sizes: harness.Sizes) -> None:
 
 def train(args: Args) -> Path:
     args = harness.resolve(args, ALGORITHM)
-    with harness.make_env(args, images=True) as env:
-        sizes = env.sizes
-    check(args, sizes)
-    with harness.Run(args, ALGORITHM) as run, harness.spread(Player, args) as play_tasks:
-        # `play_tasks` is `Player.play`, with the tasks shared between this machine's cores, or Ray's workers.
+    with harness.Run(args, ALGORITHM) as run, harness.spread(Player, args, args.num_children) as players:
+        sizes = players.sizes
+        check(args, sizes)
         agent = Agent(sizes, args).to(run.device)
         if run.warm_start(agent):  # --init-from
             agent.plays[:] = 0  # what the parents scored there says nothing here
-        run.keep(sizes, agent=agent)
+        elif args.norm_obs and not (sizes.image or run.resumed):
+            observe_random_episode(agent, args)
+        run.keep(sizes, agent=agent, envs=players)
 
         while not run.finished:
             tasks = plan(agent.generation, run.step, args)
             epsilon = epsilon_at(run.step, sizes, args)
-            outcomes = play_tasks(agent, tasks, epsilon, run.step)
+            # This is `Player.play`, with the tasks shared between this machine's cores, or Ray's workers.
+            outcomes = players(agent, tasks, epsilon, run.step, run.step_cap)
             log_episodes(run, outcomes)
             next_generation(agent, tasks, outcomes, args)
             run.log(summarize(agent, outcomes) | {"charts/epsilon": epsilon})

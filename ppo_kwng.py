@@ -149,6 +149,7 @@ class Args(harness.VectorArgs):
     compile: bool = True
     """compile the update with torch.compile"""
 
+    CHANGEABLE = (*harness.VectorArgs.CHANGEABLE, "clip_reward")  # on a resume
     # What --init-from takes from the run that it starts from
     NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs", "num_features", "feature_bandwidth")
 
@@ -254,7 +255,7 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def collect(agent: Agent, envs: harness.Envs, scaler: RewardScaler, args: Args) -> Batch:
-    """Play --num-steps in every environment, then work out the values and advantages in one batch."""
+    """A rollout: take --num-steps in every environment, then work out the values and advantages in one batch."""
     shape = (args.num_steps, args.num_envs)
     rewards = np.zeros(shape)
     terminated = np.zeros(shape, bool)
@@ -337,7 +338,8 @@ def ppo_loss(mean: Tensor, std: Tensor, values: Tensor, batch: Batch, clip: Tens
 
 
 # ---- The first idea: a Wasserstein penalty W
-# `exact_wasserstein` is the idea. The dual estimates the same from samples alone: skip it on a first reading.
+# `exact_wasserstein` is the idea. The dual (Pacchiano et al., arXiv 1906.04349) estimates the same from samples alone.
+# With the default shared noise, both have nearly the same gradient: skip the dual on a first reading.
 
 
 def exact_wasserstein(mean: Tensor, std: Tensor, old_mean: Tensor, old_std: Tensor) -> Tensor:
@@ -393,11 +395,14 @@ def wasserstein_penalty(
 
 
 class Draws(NamedTuple):
-    """The randomness of one gradient step, or of one estimate of the metric. It is drawn outside compiled code."""
+    """Random rows of the batch, and noise for their actions."""
 
-    rows: Tensor  # (minibatch,), rows of the batch in a random order
+    rows: Tensor  # (minibatch,), in a random order
     noise: Tensor  # (minibatch, samples, act), ξ
-    coordinates: Tensor  # (basis,), for each basis point, an index into the coordinates that the weights can move
+
+
+def with_noise(rows: Tensor, batch: Batch) -> Draws:
+    return Draws(rows, noise=torch.randn_like(batch.old_noise[: len(rows)]))
 
 
 def objective(
@@ -526,27 +531,35 @@ def precondition(gradient: Tensor, metric: Metric, damping: Tensor | float) -> t
     return torch.where(trusted, natural, gradient), trusted
 
 
-def estimate_metrics(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, args: Args) -> list[Metric]:
-    """The actor's metric and the critic's, or with --no-separate-critic one for all of θ."""
+class Metrics(NamedTuple):
+    actor: Metric | None = None  # with --no-separate-critic it is for all of θ, and with --no-kwng there is none
+    critic: Metric | None = None
+
+
+def estimate_metrics(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, args: Args) -> Metrics:
     weights = unflatten(theta, agent)
     obs = batch.obs[draws.rows]
+    indices = torch.arange(args.kwng_basis, device=obs.device)  # many basis points take the coordinates in turn
+    if args.kwng_every == "minibatch":  # and a few draw theirs
+        indices = torch.randint_like(indices, 2**31)
 
     def behaviour(varied: Named) -> Tensor:
         mean, std, values = torch.func.functional_call(agent, weights | varied, obs)
         if args.kwng_state:
             return embed(mean, std, values, draws.noise[:, :1], obs)
-        return embed(mean, std, values, draws.noise, obs[:, :0])  # every sample, and a state of no columns
+        no_state = obs.new_zeros(len(obs), 0)
+        return embed(mean, std, values, draws.noise, no_state)
 
     def estimate(varied: Named, basis: int) -> Metric:
-        indices = draws.coordinates[: min(basis, len(obs))]
-        jacobian, derivatives = kernel_jacobian(behaviour, varied, indices, args.kwng_bandwidth)
+        basis = min(basis, len(obs))
+        jacobian, derivatives = kernel_jacobian(behaviour, varied, indices[:basis], args.kwng_bandwidth)
         return make_metric(jacobian, derivatives, args)
 
-    if not args.separate_critic:
-        return [estimate(weights, args.kwng_basis)]
+    if not args.separate_critic:  # the authors' single metric
+        return Metrics(estimate(weights, args.kwng_basis))
     critic = {name: weight for name, weight in weights.items() if name.startswith("critic.")}
     actor = {name: weight for name, weight in weights.items() if name not in critic}
-    return [estimate(actor, args.kwng_basis), estimate(critic, math.ceil(args.kwng_basis / 2))]
+    return Metrics(estimate(actor, args.kwng_basis), estimate(critic, math.ceil(args.kwng_basis / 2)))
 
 
 def adapt_damping(damping: Tensor, reduction: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
@@ -562,12 +575,10 @@ def adapt_damping(damping: Tensor, reduction: Tensor, predicted: Tensor) -> tupl
 Optimizers = dict[str, torch.optim.Optimizer]  # the actor's and the critic's, or one for all of θ
 
 
-def split_off_critic(vector: Tensor, agent: Agent, args: Args) -> list[Tensor]:
-    """A vector like θ as [the actor's part, the critic's], or whole with --no-separate-critic. These are views."""
-    if not args.separate_critic:
-        return [vector]
+def split_off_critic(vector: Tensor, agent: Agent) -> tuple[Tensor, Tensor]:
+    """Views of the actor's part and the critic's part of a vector like θ."""
     critic_size = sum(weight.numel() for weight in agent.critic.parameters())
-    return [vector[:-critic_size], vector[-critic_size:]]
+    return vector[:-critic_size], vector[-critic_size:]
 
 
 def clip_norm(direction: Tensor, bound: float) -> Tensor:
@@ -579,33 +590,42 @@ def unit_length(natural: Tensor, gradient: Tensor) -> Tensor:
     return natural / (natural @ gradient).clamp(min=1e-20).sqrt()
 
 
+def actor_direction(gradient: Tensor, metric: Metric | None, damping: Tensor, args: Args, logs: Named) -> Tensor:
+    """The natural gradient, clipped. This function and the next add to `logs`."""
+    if metric is None:
+        return clip_norm(gradient, args.max_grad_norm)
+    natural, trusted = precondition(gradient, metric, damping)
+    logs["kwng/cosine"] = torch.cosine_similarity(natural, gradient, dim=0)
+    logs["kwng/fallback_share"] = 1 - trusted.float()
+    return clip_norm(natural, args.max_grad_norm)
+
+
+def critic_direction(gradient: Tensor, metric: Metric | None, args: Args, logs: Named) -> Tensor:
+    """The natural gradient, with a length of 1 in its metric."""
+    if metric is None:
+        return clip_norm(gradient, args.max_grad_norm)
+    natural, trusted = precondition(gradient, metric, args.kwng_critic_damping)
+    logs["kwng/critic_cosine"] = torch.cosine_similarity(natural, gradient, dim=0)
+    logs["kwng/critic_fallback_share"] = 1 - trusted.float()
+    return unit_length(natural, gradient)
+
+
 @harness.compilable
 def descent_directions(
-    theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, damping: Tensor, metrics: list, args: Args
+    theta: Tensor, agent: Agent, batch: Batch, draws: Draws, clip: Tensor, damping: Tensor, metrics: Metrics, args: Args
 ) -> tuple[list[Tensor], Tensor, Tensor, Named]:
-    """Take g, turn each network's part by its metric, and bound it: the actor's by clipping, the critic's in length.
-
-    Returns a direction for each optimizer, g, β after its ascent, and what to log.
-    """
+    """A direction for each optimizer; the loss's gradient g; β after its ascent; and what to log."""
     differentiate = torch.func.grad(objective, has_aux=True)
     gradient, (beta, logs) = differentiate(theta, agent, batch, draws, clip, args, args.dual_steps)
-    gradients = split_off_critic(gradient, agent, args)
-    if not args.kwng:
-        return [clip_norm(part, args.max_grad_norm) for part in gradients], gradient, beta, logs
-
-    if args.kwng_every == "minibatch":
+    if args.kwng and args.kwng_every == "minibatch":
         metrics = estimate_metrics(theta, agent, batch, draws, args)
-    natural, trusted = precondition(gradients[0], metrics[0], damping)
-    directions = [clip_norm(natural, args.max_grad_norm)]
-    logs["kwng/cosine"] = torch.cosine_similarity(natural, gradients[0], dim=0)
-    logs["kwng/fallback_share"] = 1 - trusted.float()
+    if not args.separate_critic:  # the authors' way: all of θ is treated as the actor
+        return [actor_direction(gradient, metrics.actor, damping, args, logs)], gradient, beta, logs
 
-    if args.separate_critic:
-        natural, trusted = precondition(gradients[1], metrics[1], args.kwng_critic_damping)
-        directions.append(unit_length(natural, gradients[1]))
-        logs["kwng/critic_cosine"] = torch.cosine_similarity(natural, gradients[1], dim=0)
-        logs["kwng/critic_fallback_share"] = 1 - trusted.float()
-    return directions, gradient, beta, logs
+    actor_gradient, critic_gradient = split_off_critic(gradient, agent)
+    for_actor = actor_direction(actor_gradient, metrics.actor, damping, args, logs)
+    for_critic = critic_direction(critic_gradient, metrics.critic, args, logs)
+    return [for_actor, for_critic], gradient, beta, logs
 
 
 @harness.compilable
@@ -618,21 +638,9 @@ def descend(optimizers: Optimizers, directions: list[Tensor]) -> None:
 
 
 def draw_minibatches(batch: Batch, args: Args) -> Iterator[Draws]:
-    device = batch.obs.device
-    obs = batch.obs if args.kwng_state else batch.obs[:, :0]
-    width = embed(batch.old_mean, batch.old_std, batch.old_values, batch.old_noise, obs).shape[1]
     for _ in range(args.update_epochs):
-        for rows in torch.randperm(len(batch.obs), device=device).chunk(args.num_minibatches):
-            noise = torch.randn_like(batch.old_noise[: len(rows)])
-            coordinates = torch.randint(width, (args.kwng_basis,), device=device)
-            yield Draws(rows, noise, coordinates)
-
-
-def draw_states(batch: Batch, args: Args) -> Draws:
-    """The sample for a whole rollout's metric. Its basis points take the coordinates in turn."""
-    rows = torch.randperm(len(batch.obs), device=batch.obs.device)[: args.kwng_states]
-    noise = torch.randn_like(batch.old_noise[: len(rows)])
-    return Draws(rows, noise, coordinates=torch.arange(args.kwng_basis, device=rows.device))
+        for rows in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
+            yield with_noise(rows, batch)
 
 
 def penalty_share(theta: Tensor, gradient: Tensor, agent: Agent, batch: Batch, draws: Draws, args: Args) -> Tensor:
@@ -662,9 +670,10 @@ def learn(
     No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU.
     The optimizers move θ in place, through their views of it. The agent's own weights follow only at the end.
     """
-    metrics = []  # the actor's and the critic's
+    metrics = Metrics()
     if args.kwng and args.kwng_every == "rollout":
-        metrics = estimate_metrics(theta, agent, batch, draw_states(batch, args), args)
+        rows = torch.randperm(len(batch.obs), device=theta.device)[: args.kwng_states]
+        metrics = estimate_metrics(theta, agent, batch, with_noise(rows, batch), args)
     history = defaultdict(list)
     for number, draws in enumerate(draw_minibatches(batch, args), first):
         before = theta.clone()
@@ -701,15 +710,16 @@ def make_optimizer(theta: Tensor, rate: float, args: Args) -> torch.optim.Optimi
 
 
 def make_optimizers(theta: Tensor, agent: Agent, args: Args) -> Optimizers:
-    parts = split_off_critic(theta, agent, args)
-    optimizers = {"optimizer": make_optimizer(parts[0], args.learning_rate, args)}
-    if args.separate_critic and args.kwng:
+    if not args.separate_critic:
+        return {"optimizer": make_optimizer(theta, args.learning_rate, args)}
+    actor, critic = split_off_critic(theta, agent)
+    if args.kwng:
         # A running average of its unit steps. Adam, which rescales weight by weight, would change their length in the
         # metric. That suits the actor, whose noisy gradient needs Adam and whose steps PPO's clipping bounds.
-        optimizers["critic_optimizer"] = torch.optim.SGD([parts[1]], args.kwng_critic_step, momentum=0.8, dampening=0.8)
-    elif args.separate_critic:
-        optimizers["critic_optimizer"] = make_optimizer(parts[1], args.critic_learning_rate, args)
-    return optimizers
+        for_critic: torch.optim.Optimizer = torch.optim.SGD([critic], args.kwng_critic_step, 0.8, dampening=0.8)
+    else:
+        for_critic = make_optimizer(critic, args.critic_learning_rate, args)
+    return {"optimizer": make_optimizer(actor, args.learning_rate, args), "critic_optimizer": for_critic}
 
 
 def schedule(step: int, args: Args) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """Trust region policy optimization.
 
-Each rollout buys one policy step: the natural gradient F⁻¹g of the surrogate, found by conjugate gradient without ever
+Each rollout gives one policy step: the natural gradient F⁻¹g of the surrogate, found by conjugate gradient without ever
 forming the Fisher matrix F, and scaled so that the KL divergence from the old policy is δ by its quadratic model. A
 line search then shortens the step until the true divergence is within δ and the surrogate has improved. Actions may be
 continuous or discrete.
@@ -85,6 +85,7 @@ class Args(harness.VectorArgs):
     init_log_std: float = -0.5
     """log σ at the start"""
 
+    CHANGEABLE = (*harness.VectorArgs.CHANGEABLE, "clip_reward")  # on a resume
     NETWORK = ("hidden_size", "num_layers", "init_log_std", "norm_obs", "clip_obs")  # --init-from keeps these
 
     def worth_compiling(self) -> bool:
@@ -130,32 +131,39 @@ class Gaussian:
         return (log_std - old_log_std + 0.5 * (squared_distance / variance - 1)).sum(-1)
 
 
-class Categorical:
-    """One for each part of a discrete action. A policy is a (batch, parts, choices) tensor of logits."""
+class Categorical(nn.Module):
+    """One for each part of a discrete action. A policy is a (batch, act) tensor: log-probabilities, part after part."""
 
-    @staticmethod
-    def sample(policy: Tensor) -> Tensor:
+    firsts: Tensor  # (parts,), where each part begins
+
+    def __init__(self, sizes: harness.Sizes) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.register_buffer("firsts", torch.tensor((0, *sizes.choices[:-1])).cumsum(0), persistent=False)
+
+    def forward(self, logits: Tensor, masks: Tensor | None) -> Tensor:
+        """The policy that has these logits. An illegal choice is never drawn."""
+        if masks is not None and masks.shape[1]:
+            logits = logits.where(masks, harness.ILLEGAL)
+        return torch.cat([block.log_softmax(-1).flatten(1) for block in self.sizes.blocks(logits)], dim=1)
+
+    def sample(self, policy: Tensor) -> Tensor:
         """The Gumbel-max trick, for which a GPU need not wait for the host."""
         uniform = torch.rand_like(policy).clamp(min=1e-30)  # a 0 would rule out even the only legal choice
-        return (policy - (-uniform.log()).log()).argmax(-1)
+        return self.mode(policy - (-uniform.log()).log())
 
-    @staticmethod
-    def mode(policy: Tensor) -> Tensor:
-        return policy.argmax(-1)
+    def mode(self, policy: Tensor) -> Tensor:
+        return torch.cat([block.argmax(-1) for block in self.sizes.blocks(policy)], dim=1)
 
-    @staticmethod
-    def log_prob(policy: Tensor, actions: Tensor) -> Tensor:
-        return policy.log_softmax(-1).gather(-1, actions[..., None]).sum((1, 2))
+    def log_prob(self, policy: Tensor, actions: Tensor) -> Tensor:
+        return policy.gather(1, self.firsts + actions).sum(-1)
 
-    @staticmethod
-    def entropy(policy: Tensor) -> Tensor:
-        return -(policy.softmax(-1) * policy.log_softmax(-1)).sum((1, 2))
+    def entropy(self, policy: Tensor) -> Tensor:
+        return -(policy.exp() * policy).sum(-1)
 
-    @staticmethod
-    def kl(old: Tensor, new: Tensor) -> Tensor:
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
         """KL(old‖new) = Σ p_old·log(p_old/p)"""
-        log_ratios = old.log_softmax(-1) - new.log_softmax(-1)
-        return (old.softmax(-1) * log_ratios).sum((1, 2))
+        return (old.exp() * (old - new)).sum(-1)
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
@@ -200,15 +208,15 @@ class Agent(nn.Module):
         self.norm_obs = args.norm_obs
         self.clip_obs = args.clip_obs
         self.obs_stats = RunningStats(sizes.obs_shape)
-        self.distribution = Categorical if sizes.discrete else Gaussian
+        self.distribution = Categorical(sizes) if sizes.discrete else Gaussian()
         self.actor = mlp(sizes.obs_dim, sizes.act_dim, 0.01, args)
         if not sizes.discrete:
             self.actor.append(FreeLogStd(sizes.act_dim, args.init_log_std))
         self.critic = mlp(sizes.obs_dim, 1, 1.0, args)
 
     def as_policy(self, outputs: Tensor, masks: Tensor | None) -> Tensor:
-        """The actor's outputs as the distribution takes them. An illegal choice gets a logit that is never drawn."""
-        return self.sizes.by_part(outputs, masks) if self.sizes.discrete else outputs
+        """The actor's outputs as the distribution takes them."""
+        return self.distribution(outputs, masks) if isinstance(self.distribution, Categorical) else outputs
 
     def forward(self, obs: Tensor, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The policy, and V, (batch,)."""
@@ -261,7 +269,7 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def collect(agent: Agent, envs: harness.Envs, scaler: RewardScaler, args: Args) -> Batch:
-    """Play --num-steps in every environment, then work out the values and advantages in one batch."""
+    """A rollout: take --num-steps in every environment, then work out the values and advantages in one batch."""
     shape = (args.num_steps, args.num_envs)
     rewards = np.zeros(shape)
     terminated = np.zeros(shape, bool)

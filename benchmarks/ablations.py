@@ -7,8 +7,7 @@ from typing import NamedTuple
 import compare
 import numpy as np
 import report
-
-from common.text import markdown_row
+from escaping import markdown_row
 
 # script: {idea: the script and the variant that lack it}
 IDEAS = {

@@ -20,10 +20,10 @@ import compare
 import identity
 import numpy as np
 import tyro
+from escaping import markdown_row, plot_label
 
 from common.harness.errors import UsageError, exit_status, import_extra, say
 from common.harness.runs.checkpoint import load_checkpoint
-from common.text import markdown_row, plot_label
 
 Record = dict[str, Any]
 Panels = dict[str, dict[str, list[np.ndarray]]]  # title -> label -> each seed's (x, y) points

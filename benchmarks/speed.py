@@ -55,7 +55,6 @@ GROUPS = {
     "ppo": (2048, [
         Row("ppo_kwng.py", "ppo_kwng", KWNG, ("SB3 PPO", "SBX PPO")),
         Row("ppo_kwng.py, authors' estimator", "ppo_kwng", f"{KWNG} {AUTHORS}", ("SB3 PPO",)),
-        Row("ppo_kwng.py, EnvPool", "ppo_kwng", f"{KWNG} --vector envpool", ("SB3 PPO",)),
         Row("ppo_kl.py", "ppo_kl", PPO, ("SB3 PPO", "SBX PPO")),
     ]),
     "trpo": (2048, [Row("trpo.py", "trpo", TRPO, ("sb3-contrib TRPO",))]),
@@ -204,11 +203,9 @@ class Member:
 
 def measure(group: str, device: str, seconds: float) -> dict[str, Any]:
     rows = {row.name: row for row in GROUPS[group][1]}
-    needs = {"EnvPool": "envpool", "Ray": "ray"}
-    for word, extra in needs.items():
-        if not importlib.util.find_spec(extra):
-            print(f"Leaving out the {word} rows, if any: they need the `{extra}` extra.")
-            rows = {name: row for name, row in rows.items() if word not in name}
+    if group == "ray" and not importlib.util.find_spec("ray"):
+        print("Leaving out the Ray rows: they need the `ray` extra.")
+        return {}
     if not importlib.util.find_spec("sbx"):
         print("Leaving out SBX, if it is a peer here: pip install sbx-rl.")
         rows = {name: row._replace(peers=tuple(p for p in row.peers if "SBX" not in p)) for name, row in rows.items()}

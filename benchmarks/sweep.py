@@ -20,7 +20,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import redirect_stderr, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ from tqdm import tqdm
 
 from common.harness import resolve
 from common.harness.errors import UsageError, exit_status, say
-from common.harness.flags import parse
+from common.harness.flags import flags_of, parse
 from common.harness.runs.record import digests, script_of
 
 
@@ -89,8 +89,8 @@ def _identity(job: Job) -> object:
     except SystemExit:  # the parser has drawn its complaint in a box
         complaint = re.sub(r"[\u2500-\u257f]|\x1b\[[\d;]*m", " ", printed.getvalue()).partition("For full help")[0]
         raise UsageError(" ".join(complaint.split())) from None
-    command = shlex.join(["python", *identity.words_of(asdict(args))])
-    settings = identity.settings_of(command) | digests(asdict(args))
+    command = shlex.join(["python", *identity.words_of(flags_of(args))])
+    settings = identity.settings_of(command) | digests(flags_of(args))
     return identity.code_of([script_of(args) or job.script]), settings, args.seed
 
 

@@ -1,6 +1,7 @@
 """Running statistics of observations, rewards and advantages, and how well a critic fits.
 
-A task's units must not matter, so there is one rule, `unit`: nothing is added to a variance.
+A task's units must not matter, so nothing is added to a variance. One outlier must not set the scale for good, so one
+update can at most double a standard deviation.
 """
 
 from collections.abc import Sequence
@@ -11,11 +12,19 @@ import torch
 from torch import Tensor
 
 _NO_VARIANCE = 1e-70  # float32 could not hold the root of a smaller one
+_ROUNDING = 1e-11  # a standard deviation under this share of the mean is only the noise in a constant's last digits
+_GROWTH = 4  # the most that one update multiplies a variance by
 
 
 def unit(var: Any) -> np.ndarray:
     """What a dimension is divided by: its standard deviation, or 1 if it has none."""
     return np.sqrt(np.where(var > _NO_VARIANCE, var, 1.0))
+
+
+def _bulk_and_rest(batch: np.ndarray) -> list[np.ndarray]:
+    """In each dimension, the nine tenths that are nearest to the median, and the others."""
+    nearest_first = np.abs(batch - np.median(batch, axis=0)).argsort(0)
+    return np.split(np.take_along_axis(batch, nearest_first, axis=0), [len(batch) * 9 // 10])
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
@@ -31,15 +40,25 @@ class RunningStats(torch.nn.Module):
         self.count, self.mean, self.var = 0, np.zeros(shape), np.ones(shape)
 
     def update(self, batch: np.ndarray) -> None:
-        offsets = np.subtract(batch, batch[0], dtype=float)  # so that rounding gives a constant no variance
-        mean = offsets.sum(0) / len(batch)  # numpy's own `mean` and `var` take thrice as long on few rows
-        self.merge(len(batch), batch[0] + mean, np.square(offsets - mean).sum(0) / len(batch))
+        if len(batch) == 1:
+            return self.merge(1, batch[0], 0.0)
+        # A first batch has no earlier ones to be compared with, so its bulk goes first.
+        for rows in _bulk_and_rest(batch) if not self.count and len(batch) >= 100 else [batch]:
+            offsets = np.subtract(rows, rows[0], dtype=float)  # so that rounding gives a constant no variance
+            mean = offsets.sum(0) / len(rows)  # numpy's own `mean` and `var` take thrice as long on few rows
+            self.merge(len(rows), rows[0] + mean, np.square(offsets - mean).sum(0) / len(rows))
 
-    def merge(self, count: int, mean: np.ndarray, var: np.ndarray) -> None:
+    def merge(self, count: int, mean: np.ndarray, var: Any) -> None:
         """Take in another sample's moments (Chan, Golub and LeVeque's parallel update)."""
         share, shift = count / (self.count + count), mean - self.mean
         var = (1 - share) * self.var + share * var + share * (1 - share) * shift**2
-        vars(self).update(count=self.count + count, mean=self.mean + share * shift, var=var)  # faster than a module's =
+        if self.count and np.count_nonzero(wild := var > _GROWTH * self.var):
+            wild &= self.var > _NO_VARIANCE  # a dimension that has been constant has no scale to keep
+            var = np.where(wild, _GROWTH * self.var, var)
+            shift = np.where(wild, np.clip(shift, -unit(var), unit(var)), shift)
+        mean = self.mean + share * shift
+        var = var * (var > (_ROUNDING * mean) ** 2)
+        vars(self).update(count=self.count + count, mean=mean, var=var)  # faster than a module's =
 
     def forget(self) -> None:
         self.count, self.mean = 0, np.zeros_like(self.mean)
@@ -86,7 +105,9 @@ class RewardScaler(torch.nn.Module):
         A batch's own would shrink exactly the batches that hold a rare large loss, and the policy would risk it.
         """
         self.rollouts += 1
-        self.advantage_var += (advantages.var().item() - self.advantage_var) / min(self.rollouts, 20)
+        var = self.advantage_var + (advantages.var().item() - self.advantage_var) / min(self.rollouts, 20)
+        usual = self.advantage_var or float(_bulk_and_rest(advantages.flatten().cpu().numpy())[0].var(dtype=float))
+        self.advantage_var = min(var, _GROWTH * usual or var)
         return (advantages - advantages.mean()) / float(unit(self.advantage_var))
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -140,7 +161,8 @@ class RunningUnits(torch.nn.Module):
             raise TypeError("only nn.Linear layers can follow the scale: name the last layer of each critic")
         now, then = self.moments, self.published
         if now and then:
-            now.update(rows.reshape(len(rows), -1))
+            rows = rows.reshape(len(rows), -1)
+            now.update(rows if self.centred else np.concatenate([rows, -rows]))  # whose variance is the mean square
             if then.count <= (1 - lag) * now.count or np.count_nonzero(self._var(now) > 1.21 * self._var(then)):
                 self._publish(now, then, layers)
 
@@ -149,7 +171,8 @@ class RunningUnits(torch.nn.Module):
             stats.forget()
 
     def _var(self, moments: RunningStats) -> np.ndarray:
-        return moments.var if self.centred else moments.var + moments.mean**2
+        var = moments.var if self.centred else moments.var + moments.mean**2
+        return var * (var > (_ROUNDING * self.origin.mean) ** 2) if self.origin else var
 
     @torch.no_grad()
     def _publish(self, now: RunningStats, then: RunningStats, layers: Sequence[torch.nn.Module]) -> None:
@@ -165,4 +188,6 @@ class RunningUnits(torch.nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         if self.enabled and self.centred:
             return ((rows - self.mean) / self.spread).clamp(-10, 10).where(self.count > 0, 0)
-        return rows / self.spread
+        # No value is over √count times the root mean square, but for an outlier that was kept from setting it.
+        bound = self.count.sqrt().where(self.count > 0, torch.inf)
+        return (rows / self.spread).clamp(-bound, bound)

@@ -1,6 +1,6 @@
 """PPO and nothing else: the place to start reading, or to start an on-policy algorithm of your own.
 
-A Gaussian policy plays a rollout, and actions that turned out better than the critic expected are made likelier. The
+A Gaussian policy collects a rollout, and actions that turned out better than the critic expected are made likelier. The
 rollout is reused for many steps, so the ratio of an action's new to its old probability is clipped near 1.
 Schulman, Wolski, Dhariwal, Radford and Klimov, Proximal Policy Optimization Algorithms (arXiv 1707.06347).
 
@@ -65,7 +65,8 @@ def orthogonal(layer: nn.Linear, gain: float) -> nn.Linear:
 def mlp(inputs: int, outputs: int, output_gain: float, hidden: int) -> nn.Sequential:
     first = orthogonal(nn.Linear(inputs, hidden), math.sqrt(2))
     second = orthogonal(nn.Linear(hidden, hidden), math.sqrt(2))
-    return nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), orthogonal(nn.Linear(hidden, outputs), output_gain))
+    last = orthogonal(nn.Linear(hidden, outputs), output_gain)
+    return nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), last)
 
 
 class Agent(nn.Module):
@@ -107,39 +108,50 @@ class Agent(nn.Module):
 class Batch(NamedTuple):
     obs: Tensor  # (batch, obs)
     actions: Tensor  # (batch, act)
-    old_log_probs: Tensor  # (batch,), under the policy that played them
+    old_log_probs: Tensor  # (batch,), under the policy that chose them
     advantages: Tensor  # (batch,), standardised
     returns: Tensor  # (batch,)
 
 
 @torch.no_grad()
 def collect(agent: Agent, envs: harness.Envs, scaler: RewardScaler, args: Args) -> Batch:
-    """Play --num-steps in every environment, and work out how much better than expected each action was."""
-    seen, played, steps = [], [], []
-    for _ in range(args.num_steps):
-        obs = agent.observe(envs.obs)
-        actions = agent.sample(obs)
-        step = envs.step(agent.sizes.stretch(actions.cpu().numpy()))
-        agent.obs_stats.update(envs.obs)
-        seen.append(obs)
-        played.append(actions)
-        steps.append(step._replace(next_obs=agent.obs_stats.normalize(step.next_obs)))
+    """A rollout: take --num-steps in every environment, and work out how much better than expected each action was."""
+    shape = (args.num_steps, args.num_envs)
+    device = agent.log_std.device
+    obs = torch.zeros(*shape, agent.sizes.obs_dim, device=device)
+    actions = torch.zeros(*shape, agent.sizes.act_dim, device=device)
+    next_obs = np.zeros(obs.shape, np.float32)  # where each action led, even at an episode's end
+    rewards = np.zeros(shape)
+    terminated = np.zeros(shape, bool)
+    done = np.zeros(shape, bool)  # terminated, or cut off by a time limit
 
-    obs, actions = torch.stack(seen), torch.stack(played)  # everything here is (steps, envs, …)
-    next_obs, rewards, terminated, truncated = map(np.stack, zip(*steps, strict=True))
-    done = terminated | truncated
-    values = agent.critic(obs).squeeze(-1)
+    for t in range(args.num_steps):
+        obs[t] = agent.observe(envs.obs)
+        actions[t] = agent.sample(obs[t])
+        step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
+        agent.obs_stats.update(envs.obs)
+        next_obs[t] = agent.obs_stats.normalize(step.next_obs)
+        rewards[t] = step.reward
+        terminated[t] = step.terminated
+        done[t] = step.terminated | step.truncated
+
+    values = agent.critic(obs).squeeze(-1)  # (steps, envs)
     advantages = gae(
-        rewards=torch.as_tensor(scaler(rewards, done), dtype=torch.float32, device=obs.device),
+        rewards=torch.as_tensor(scaler(rewards, done), dtype=torch.float32, device=device),
         values=values,
-        next_values=agent.critic(torch.as_tensor(next_obs, device=obs.device)).squeeze(-1),
-        terminated=torch.as_tensor(terminated, device=obs.device),
-        done=torch.as_tensor(done, device=obs.device),
+        next_values=agent.critic(torch.as_tensor(next_obs, device=device)).squeeze(-1),
+        terminated=torch.as_tensor(terminated, device=device),
+        done=torch.as_tensor(done, device=device),
         gamma=args.gamma,
         lam=args.gae_lambda,
     )
-    columns = obs, actions, agent.log_prob(obs, actions), scaler.standardize(advantages), advantages + values
-    return Batch(*[column.flatten(0, 1) for column in columns])
+    return Batch(  # from here on, steps and environments are one axis
+        obs=obs.flatten(0, 1),
+        actions=actions.flatten(0, 1),
+        old_log_probs=agent.log_prob(obs, actions).flatten(),
+        advantages=scaler.standardize(advantages).flatten(),
+        returns=(advantages + values).flatten(),
+    )
 
 
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:

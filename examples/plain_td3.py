@@ -1,8 +1,11 @@
-"""TD3 and nothing else: the place to start reading, or to start an off-policy algorithm of your own.
+"""Plain TD3: the place to start reading, or to start an off-policy algorithm of your own.
 
 Two critics learn the value of actions from a replay buffer, and a deterministic actor climbs the first. Three devices
 keep it from exploiting their errors: the smaller of the two values, noise on the target's action, and a delayed actor.
 Fujimoto, van Hoof and Meger, Addressing Function Approximation Error in Actor-Critic Methods (arXiv 1802.09477).
+
+It adds two things to the paper's algorithm, so that one set of defaults fits many tasks: it normalises observations and
+rewards, and it penalises an actor whose tanh saturates.
 
     python examples/plain_td3.py --env-id Pendulum-v1 --total-timesteps 2e4
     python examples/plain_td3.py --play runs/<folder>
@@ -29,7 +32,7 @@ ALGORITHM = "plain_td3"
 class Args(harness.VectorArgs):
     # TD3. Noise is in units of half the action range.
     exploration_noise: NonNegative = 0.1
-    """the standard deviation of the noise on the actions that are played"""
+    """the standard deviation of the noise on the actions in training"""
     policy_noise: NonNegative = 0.2
     """the standard deviation of the noise that smooths the target"""
     noise_clip: NonNegative = 0.5
@@ -54,6 +57,10 @@ class Args(harness.VectorArgs):
     """normalise observations and scale rewards by running statistics, so that the task's units do not matter"""
 
     NETWORK = ("hidden_size", "normalize")  # --init-from keeps these flags
+
+    def fitted_defaults(self) -> dict[str, Any]:
+        """Unless --learning-starts is given, the warm-up takes at most half of the budget."""
+        return {"learning_starts": min(self.learning_starts, self.total_timesteps // 2)}
 
 
 def mlp(inputs: int, outputs: int, hidden: int) -> nn.Sequential:
@@ -114,7 +121,10 @@ class ReplayBuffer:
         self.widths = [sizes.obs_dim, sizes.act_dim, 1, sizes.obs_dim, 1]
         harness.require_memory(4 * capacity * sum(self.widths), device, "the buffer", cure="lower --buffer-size")
         self.rows = torch.empty(capacity, sum(self.widths), device=device)
-        self.added = torch.tensor(0, device=device)  # a tensor, so that its growth compiles nothing anew
+        self.added = 0  # ever, so the next row is added % capacity
+
+    def __len__(self) -> int:
+        return min(self.added, len(self.rows))
 
     def add(self, *columns: Any) -> None:
         new = torch.as_tensor(np.column_stack(columns), dtype=torch.float32, device=self.rows.device)
@@ -122,19 +132,18 @@ class ReplayBuffer:
         self.rows[places % len(self.rows)] = new
         self.added += len(new)
 
-    @harness.compilable
     def sample(self, count: int, agent: Agent) -> Batch:
         """Normalised by today's statistics, however long ago they were stored."""
-        places = torch.randint(2**62, (count,), device=self.rows.device) % self.added.clamp(max=len(self.rows))
+        places = torch.randint(len(self), (count,), device=self.rows.device)
         obs, actions, rewards, next_obs, terminated = self.rows[places].split(self.widths, dim=1)
         return Batch(agent.obs_units(obs), actions, agent.reward_units(rewards), agent.obs_units(next_obs), terminated)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return {"rows": self.rows[: int(self.added)], "added": self.added}
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows[: len(self)], "added": self.added}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rows[: len(state["rows"])] = state["rows"]
-        self.added.copy_(state["added"])
+        self.added = int(state["added"])
 
 
 @torch.no_grad()
@@ -194,12 +203,8 @@ def train(args: Args) -> Path:
     with harness.Run(args, ALGORITHM) as run, harness.Envs(args, precise=True) as envs:
         if not envs.sizes.bounded:
             raise harness.UsageError(f"{args.env_id} has discrete or unbounded actions: use ppo_kl.py")
-        if args.total_timesteps < args.num_envs:
-            raise harness.UsageError(f"--total-timesteps {args.total_timesteps} is less than one step of --num-envs")
-        if args.total_timesteps <= args.learning_starts:
-            harness.say(
-                f"--total-timesteps ends within --learning-starts {args.learning_starts}: nothing will be learned."
-            )
+        if args.total_timesteps < args.learning_starts + args.num_envs:
+            raise harness.UsageError(f"--total-timesteps ends within --learning-starts {args.learning_starts}")
         agent = Agent(envs.sizes, args).to(run.device)
         run.warm_start(agent)  # --init-from
         target = copy.deepcopy(agent).requires_grad_(False)
@@ -223,11 +228,12 @@ def train(args: Args) -> Path:
             agent.obs_units.track(obs)
             agent.reward_units.track(step.reward, [] if warm_up else value_layers)  # untrained ones have no scale yet
 
-            for number in range(max(args.learning_starts, run.step - args.num_envs), run.step):  # one for each step
-                batch = buffer.sample(args.batch_size, agent)
-                logs |= update_critics(agent, target, optimizers["critics"], batch, args)
-                if number % args.policy_frequency == 0:  # the actor waits for the critics to settle
-                    logs |= update_actor(agent, target, optimizers["actor"], batch, args)
+            if run.step > args.learning_starts:
+                for number in range(run.step - args.num_envs, run.step):  # one update for each new transition
+                    batch = buffer.sample(args.batch_size, agent)
+                    logs |= update_critics(agent, target, optimizers["critics"], batch, args)
+                    if number % args.policy_frequency == 0:  # the actor waits for the critics to settle
+                        logs |= update_actor(agent, target, optimizers["actor"], batch, args)
             if run.every(100):
                 run.log(logs)
             run.end_iteration(agent.act)  # evaluate, save, stop on a signal

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.harness.errors import UsageError, say
+from common.harness.errors import UsageError, first_line, say
 from common.harness.flags import RunArgs
 
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -44,7 +44,7 @@ def _why_unusable(device: str) -> str | None:
     try:
         torch.ones(1, device=device).add(1).cpu()
     except Exception as error:  # each back end fails in its own way
-        return str(error).splitlines()[0].split(". ")[0]
+        return first_line(error).split(". ")[0]
     return None
 
 
@@ -69,6 +69,19 @@ def require_memory(size: int, device: torch.device, what: str, cure: str) -> Non
     limit = torch.cuda.mem_get_info(device.index)[0] if device.type == "cuda" else usable_memory()
     if size > limit:
         raise UsageError(f"{what} needs {size / 1e9:,.1f} GB and {device} has {limit / 1e9:,.1f} GB: {cure}")
+
+
+def check_batch(args: Any) -> None:
+    """Refuse a rollout that the minibatches do not divide or that is longer than the budget, and what cannot fit."""
+    size = args.num_envs * args.num_steps
+    batch = f"the batch of {size} steps (--num-envs × --num-steps)"
+    if size % args.num_minibatches or size < 2 * args.num_minibatches:
+        raise UsageError(f"--num-minibatches {args.num_minibatches} must divide {batch} into parts of 2 or more")
+    if args.total_timesteps < size:
+        raise UsageError(f"--total-timesteps {args.total_timesteps} is less than {batch}: raise it")
+    require_memory(64 * size, torch.device("cpu"), batch, cure="lower either")  # the least that a step takes
+    weights = getattr(args, "hidden_size", 0) ** 2 * (getattr(args, "num_layers", 2) - 1)
+    require_memory(8 * weights, torch.device("cpu"), "a pair of such networks", "lower --hidden-size or --num-layers")
 
 
 def usable_cores() -> int:

@@ -24,6 +24,14 @@ class Divergence(TrainingError):
     """The policy's own numbers have run away, so its state is not worth saving."""
 
 
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]
+
+
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
 @contextmanager
 def exit_status() -> Iterator[None]:
     """Turn our errors into a line and a status. Any other exception keeps its traceback."""

@@ -16,7 +16,8 @@ def atomic(path: Path, instead: Path | None = None) -> Iterator[IO[bytes]]:
     """A file that replaces `path` only once it is whole and on the disk; or `instead`, while `path` cannot be."""
     temporary = path.with_name(path.name + ".tmp")
     try:
-        with temporary.open("wb") as file:
+        temporary.unlink(missing_ok=True)  # it might be a link
+        with temporary.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -1,6 +1,8 @@
 """Seeds, and the global random generators: Python's, numpy's and torch's."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,22 @@ import torch
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device, threads: int) -> Iterator[None]:
+    """A block with a seed and torch's threads of its own. Afterwards the caller has its generators and threads back."""
+    state, callers_threads = get_random_state(device), torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        seed_everything(seed)
+        if device.type != "cpu":
+            torch.manual_seed(seed)
+        yield
+    finally:
+        set_random_state(state, device)
+        torch.set_num_threads(callers_threads)
 
 
 def get_random_state(device: torch.device) -> dict[str, Any]:

@@ -64,21 +64,33 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)
 
 
-class Signals:
-    def __init__(self) -> None:
-        self.number = 0  # of the last that came
-        self._patient = False
+class Stopped(BaseException):
+    """A signal has come. Its argument is the signal's number."""
+
+
+class _Pending(threading.local):
+    """The signal that a run has yet to obey. Only a run in the main thread gets any."""
+
+    number = 0
+    patient = False
+
+    def take(self, number: int, _frame: object) -> None:
+        if self.number == number == signal.SIGINT and not self.patient:
+            raise KeyboardInterrupt
+        self.number = number
+
+    def obey(self) -> None:
+        if self.number:
+            raise Stopped(self.number)
 
     @contextmanager
     def patience(self) -> Iterator[None]:
         """Even a second Ctrl-C waits for this block."""
-        self._patient = True
+        self.patient = True
         try:
             yield
         finally:
-            self._patient = False
+            self.patient = False
 
-    def take(self, number: int, _frame: object) -> None:
-        if self.number == number == signal.SIGINT and not self._patient:
-            raise KeyboardInterrupt
-        self.number = number
+
+pending = _Pending()

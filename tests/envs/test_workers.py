@@ -234,8 +234,8 @@ def test_a_worker_never_collects_what_it_inherited():
     try:
         garbage = Cycle()
         garbage.itself, garbage = garbage, None
-        with contextlib.closing(_workers.Crew([Collector] * 2)) as crew:
-            crew.call("collect")
+        with contextlib.closing(_workers.Workers([Collector] * 2)) as workers:
+            workers.call("collect")
         assert os.listdir() == []
     finally:
         gc.enable()

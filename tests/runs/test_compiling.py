@@ -184,7 +184,7 @@ def test_a_compiled_run_is_the_eager_run_and_resumes_exactly(name, capfd):
 def test_onednn_takes_the_large_products_and_gives_the_same():
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from common.harness.products import ProductsByOneDNN
+    from common.harness.cpu_compiler import ProductsByOneDNN
 
     def products(a, b, row):
         return a.T @ b, torch.addmm(row, a, b.T), torch.addmm(a, a, b), a[:2] @ b, torch.addmm(row, a, b, beta=2)

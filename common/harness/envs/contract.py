@@ -1,14 +1,16 @@
 """Gymnasium's contract: an environment that breaks it is refused, with what it declared and what it gave."""
 
+import os
 import re
 import reprlib
-from collections.abc import Mapping
+from asyncio import CancelledError
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from common.harness.errors import Divergence, TrainingError, UsageError
+from common.harness.errors import Divergence, TrainingError, UsageError, first_line
 
 _RESULTS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 
@@ -28,7 +30,7 @@ def breach(env_id: str, promise: str, value: Any) -> UsageError:
     return UsageError(f"{env_id} {promise}, but gave {describe(value)}: mend the environment, or wrap it")
 
 
-def checked(env_id: str, method: str, result: Any) -> Any:
+def checked_result(env_id: str, method: str, result: Any) -> Any:
     """What `reset` or `step` returned, if it has as many parts as it should."""
     parts = _RESULTS[method]
     if isinstance(result, tuple | list) and len(result) == len(parts):
@@ -36,13 +38,45 @@ def checked(env_id: str, method: str, result: Any) -> Any:
     raise breach(env_id, f"must return ({', '.join(parts)}) from {method}()", result)
 
 
-def checked_reset(env: gym.Env[Any, Any], env_id: str, **kwargs: Any) -> Any:
+def first_reset(env: gym.Env[Any, Any], env_id: str, **kwargs: Any) -> Any:
+    """If it fails with a seed and works without one, the seed is the cause."""
     try:
-        return checked(env_id, "reset", env.reset(**kwargs))
-    except TypeError as error:
-        if not re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
-            raise
-        raise UsageError(f"{env_id} must accept reset(seed=None, options=None), but {error}") from None
+        return env.reset(**kwargs)
+    except Exception as error:
+        if re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+            raise UsageError(f"{env_id} must accept reset(seed=None, options=None), but {error}") from None
+        env.reset()
+        cure = "wrap it, so that reset() takes any seed under 2^31 into its own range, as in seed % count"
+        raise UsageError(f"{env_id} refuses the seed {kwargs.get('seed')} ({first_line(error)}): {cure}") from error
+
+
+class Guard:
+    """Calls an environment's code, which may not end the process, and has a current folder of its own."""
+
+    folder: str | None = None  # where it has gone, if it has left ours
+
+    def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        ours = os.getcwd()
+        try:
+            if self.folder:
+                os.chdir(self.folder)
+            return function(*args, **kwargs)
+        except (SystemExit, CancelledError) as error:
+            raise TrainingError(f"the environment has given up, with {error!r}") from error
+        finally:
+            try:
+                self.folder = None if (now := os.getcwd()) == ours else now
+            except FileNotFoundError:  # it has deleted its folder
+                self.folder = ours
+            if self.folder:
+                os.chdir(ours)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """Each wrapper, from the outside in, and then the environment itself."""
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from layers(env.env)
 
 
 def declared_space(env: gym.Env[Any, Any], env_id: str, name: str) -> gym.Space[Any]:
@@ -60,7 +94,7 @@ class CheckedStep(gym.Wrapper[Any, Any, Any, Any]):
         self._id = env_id
 
     def step(self, action: Any) -> Any:
-        return checked(self._id, "step", self.env.step(action))
+        return checked_result(self._id, "step", self.env.step(action))
 
 
 def require_finite(where: str, **arrays: np.ndarray | float) -> None:

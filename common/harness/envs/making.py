@@ -14,9 +14,9 @@ from typing import Any
 import gymnasium as gym
 
 from common.harness.envs import atari
-from common.harness.envs.contract import CheckedStep
+from common.harness.envs.contract import CheckedStep, Guard, layers
 from common.harness.envs.plain import PlainEnv
-from common.harness.errors import UsageError, say
+from common.harness.errors import UsageError, first_line, say
 from common.harness.flags import RunArgs
 
 # Wrappers that would leave a policy blind, or report a return that is not the task's
@@ -32,13 +32,14 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
     if "max_episode_steps" in kwargs:
         raise UsageError("the time limit has a flag of its own: move it from --env-kwargs to --max-episode-steps")
-    env, known = _gym_make(args.env_id, kwargs), vars(args)["_known"]
+    guard = Guard()
+    env = guard(_gym_make, args.env_id, kwargs)
     try:
         limit = args.max_episode_steps or (env.spec and env.spec.max_episode_steps)
         frames = not args.raw_frames and atari.shows_raw_frames(env)
-        for wrapper in _wrappers(env):
+        for wrapper in layers(env):
             for kind, harm in _REFUSED.items():
-                if isinstance(wrapper, kind) and not known.get("saved"):
+                if isinstance(wrapper, kind) and not args.known.saved:
                     raise UsageError(f"{args.env_id} has the wrapper {kind.__name__}, which {harm}: remove it")
             if isinstance(wrapper, gym.wrappers.TimeLimit):
                 wrapper.env = CheckedStep(wrapper.env, args.env_id)
@@ -46,18 +47,20 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
                     wrapper._max_episode_steps = sys.maxsize
         if frames:
             env = atari.preprocess(env, kwargs.get("frameskip"))
-        if outer_limit := limit if frames else args.max_episode_steps or (not limit and known.get("step_cap")):
+        if outer_limit := limit if frames else args.max_episode_steps:
             env = gym.wrappers.TimeLimit(CheckedStep(env, args.env_id), outer_limit)
-        return PlainEnv(env, args, images, limited=bool(limit))
+        return PlainEnv(env, args, images, guard, limited=bool(limit))
     except BaseException:
-        env.close()
+        guard(env.close)
         raise
 
 
-def _wrappers(env: Any) -> Iterator[gym.Wrapper[Any, Any, Any, Any]]:
-    while isinstance(env, gym.Wrapper):
-        yield env
-        env = env.env
+def is_stock(env_id: str) -> bool:
+    """Whether this is one of Gymnasium's or ALE's own tasks, whose copies are known to be independent."""
+    atari.register_games(env_id)
+    name = env_id.removeprefix("ale_py:").removeprefix("gymnasium:")
+    makers = [spec.entry_point for spec in gym.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
+    return any(str(maker).startswith(("gymnasium.", "ale_py.")) for maker in makers)
 
 
 def _gym_make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
@@ -73,14 +76,16 @@ def _gym_make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
         bad_keyword = any(f"keyword argument '{key}'" in str(cause) for key in kwargs)
         if _from_users_code(cause) and not (bad_keyword or isinstance(error, gym.error.Error)):
             raise
-        if isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound) and ":" not in env_id:
+        unknown = isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound)
+        if unknown and "gym" in sys.modules:
+            cure = "--env-id; if it is registered with the old `gym` package, port it to Gymnasium or wrap it in Shimmy"
+        elif unknown and ":" not in env_id:
             cure = f"--env-id; if a package registers it, write package:{env_id}"
         elif isinstance(error, ImportError) and re.search(r"^[^:]*-v[23]$", env_id):
             cure = "--env-id (MuJoCo tasks are -v4 or -v5)"
         else:
             cure = "--env-id and --env-kwargs" if kwargs or isinstance(error, TypeError) else "--env-id"
-        reason = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
-        raise UsageError(f"cannot make {env_id}: {reason}. Check {cure}.") from None
+        raise UsageError(f"cannot make {env_id}: {first_line(error).rstrip('.')}. Check {cure}.") from None
 
 
 def _from_users_code(error: BaseException) -> bool:

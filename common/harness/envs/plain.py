@@ -1,5 +1,6 @@
 """An environment in the one form that the scripts see."""
 
+import copy
 import dataclasses
 import math
 from contextlib import suppress
@@ -8,11 +9,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from torch.utils._pytree import tree_map, tree_map_only
 
-from common.harness.envs.contract import breach, checked, checked_reset, declared_space
+from common.harness.envs.contract import Guard, breach, checked_result, declared_space, first_reset, layers
 from common.harness.envs.spaces import Sizes, as_pixels, channels_first, image_shape, layout_of
 from common.harness.errors import TrainingError, UsageError, say_once
 from common.harness.flags import RunArgs
+from common.harness.seeds import derive_seed
+from common.harness.signals import pending
 
 LONGEST_EPISODE = 1_000_000  # without a time limit: one that lasts longer is taken for endless
 _STOCK_SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.", "ale_py.")
@@ -21,12 +25,15 @@ _STOCK_SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.", "ale_py.
 class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
     """Observations are fresh flat arrays (or channels-first images); actions are flat, or count from 0."""
 
-    def __init__(self, env: gym.Env[Any, Any], args: RunArgs, images: bool, limited: bool) -> None:
+    def __init__(self, env: gym.Env[Any, Any], args: RunArgs, images: bool, guard: Guard, limited: bool) -> None:
         super().__init__(env)
-        self._id, self._logged = args.env_id, args.log_info
+        self._id, self._logged, self._guard = args.env_id, args.log_info, guard
         self.info_keys = tuple(dict.fromkeys(("is_success", *self._logged)))
         self._info: dict[str, Any] = {}  # of the last step
-        self._length, self._longest = 0, math.inf if limited else LONGEST_EPISODE
+        self._obs: Any = None  # the last observation
+        self._length, self._limited = 0, limited
+        self.step_cap = args.known.step_cap
+        self.stateful = [layer for layer in layers(env) if {"state_dict", "load_state_dict"} <= set(dir(layer))]
         self._seen: Any = declared_space(env, self._id, "observation_space")
         self._actions: Any = declared_space(env, self._id, "action_space")
         self._choices, self._exact = _choices(self._actions), _in_float64(self._seen)
@@ -42,17 +49,17 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         if not parts:
             self.action_space = Box(-np.inf, np.inf, (count,))
 
-        known = vars(args)["_known"]
-        if parts and parts == self._choices and "masked" not in known:  # only a reset can tell; one a run is enough
-            known["masked"] = self._offered(*checked_reset(env, self._id, seed=args.seed)) is not None
-            known["looked"] = True
-        self._offers_none = known.get("looked") and not known["masked"]
-        self.sizes = dataclasses.replace(self.sizes, masked=known.get("masked", False))
+        known = args.known
+        if parts and parts == self._choices and "masked" not in known.sizes:  # only a reset can tell, once a run
+            known.sizes["masked"] = self._offered(*self._reset(seed=derive_seed(args.seed))) is not None
+            known.probed = True
+        self._offers_none = known.probed and not known.sizes["masked"]
+        self.sizes = dataclasses.replace(self.sizes, masked=known.sizes.get("masked", False))
         self.mask = np.ones(count * self.sizes.masked, bool)  # the legal choices now; empty without masks
 
     def _measure(self, images: bool, args: RunArgs) -> Sizes:
         """What the spaces say; but a saved policy goes on reading them as it learned to."""
-        seen, known = self._seen, vars(args)["_known"]
+        seen, known = self._seen, args.known.sizes
         pixels = images and isinstance(seen, Box) and seen.dtype == np.uint8
         image = image_shape(seen.shape, stacks=not args.raw_frames) if pixels else None
         shape = image or (_flat_size(seen, self._id),)
@@ -67,32 +74,67 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         low, high = (tuple(bound.ravel().tolist()) for bound in (self._actions.low, self._actions.high))
         return Sizes(shape, len(low), False, low, high, stretched=known.get("stretched", True), **more)
 
+    def _reset(self, **kwargs: Any) -> Any:
+        if self._obs is None:
+            return checked_result(self._id, "reset", self._guard(first_reset, self.env, self._id, **kwargs))
+        return checked_result(self._id, "reset", self._guard(self.env.reset, **kwargs))
+
     def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        obs, info = checked_reset(self.env, self._id, **kwargs)
-        self._length = 0
+        obs, info = self._reset(**kwargs)
+        self._length, self._obs = 0, self._observation(obs)
         self._read_mask(obs, info)
-        return self._observation(obs), info if isinstance(info, dict) else {}
+        return self._obs, info if isinstance(info, dict) else {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        pending.obey()
         return self.step_native(self.native_action(action))
 
     def step_native(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = checked(self._id, "step", self.env.step(action))
+        obs, reward, terminated, truncated, info = checked_result(self._id, "step", self._guard(self.env.step, action))
         if not isinstance(reward, float):
             reward = self._one_number("reward", reward)
         if not isinstance(terminated, bool | np.bool_):
             terminated = self._one_number("`terminated`", 0 if terminated is None else terminated)
         if not isinstance(truncated, bool | np.bool_):
             truncated = self._one_number("`truncated`", 0 if truncated is None else truncated)
+        self._length += 1
+        truncated = truncated or not (terminated or self._limited or self._may_go_on())
         self._info = info if isinstance(info, dict) else {}
         if terminated or truncated:  # the reset may write into the same dictionary
             self._info = dict(self._info)
         else:
             self._read_mask(obs, info)
-            self._length += 1
-            if self._length > self._longest:
-                raise TrainingError(f"an episode has passed {self._longest:,} steps: give --max-episode-steps")
-        return self._observation(obs), float(reward), bool(terminated), bool(truncated), self._info
+        before, self._obs = self._obs, self._observation(obs)
+        if terminated and not self.sizes.image:  # nothing learns from this one, so a solver may have blown up
+            self._obs = np.where(np.abs(self._obs) < 3e38, self._obs, before)
+        return self._obs, float(reward), bool(terminated), bool(truncated), self._info
+
+    def _may_go_on(self) -> bool:
+        """Of an episode without a time limit. A deterministic policy can loop for ever."""
+        if self._length > LONGEST_EPISODE:
+            raise TrainingError(f"an episode has passed {LONGEST_EPISODE:,} steps: give --max-episode-steps")
+        if self._length == self.step_cap:
+            say_once(f"An episode was cut at {self._length:,} steps, as it may never end: see --max-episode-steps.")
+        return self._length != self.step_cap
+
+    def render(self) -> Any:
+        return self._guard(self.env.render)
+
+    def close(self) -> None:
+        self._guard(self.env.close)
+
+    def own_state(self) -> list[Any]:
+        """Of each layer that has `state_dict`. Arrays are marked, since a checkpoint makes tensors of them."""
+        states = [copy.deepcopy(self._guard(layer.state_dict)) for layer in self.stateful]
+        return tree_map_only(np.ndarray, lambda array: {"_array": array}, states) if states else []
+
+    def load_own_state(self, states: list[Any]) -> None:
+        def is_array(part: Any) -> bool:
+            return isinstance(part, dict) and "_array" in part
+
+        states = tree_map(lambda part: np.asarray(part["_array"]) if is_array(part) else part, states, is_leaf=is_array)
+        for layer, state in zip(self.stateful, copy.deepcopy(states), strict=False):
+            self._guard(layer.load_state_dict, state)
 
     def native_action(self, action: Any) -> Any:
         """An action, or a batch of them, as the environment takes it: shaped, inside the bounds, offset by `start`."""

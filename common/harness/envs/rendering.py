@@ -11,6 +11,7 @@ import gymnasium as gym
 from common.harness.envs.making import make_env
 from common.harness.errors import UsageError, import_extra
 from common.harness.flags import RunArgs
+from common.logger import set_link_aside
 
 
 class Rendered:
@@ -26,10 +27,12 @@ class Rendered:
     def begin(self, episode: int) -> None:
         self.close()
         if self._videos:
-            self._videos.parent.mkdir(exist_ok=True)
+            path = Path(f"{self._videos}-episode-{episode}.mp4")
+            set_link_aside(path.parent)
+            set_link_aside(path)
+            path.parent.mkdir(exist_ok=True)
             fps = self.env.metadata.get("render_fps", 30)
-            writer = import_extra("imageio.v2", "video").get_writer
-            self._video = writer(f"{self._videos}-episode-{episode}.mp4", fps=fps, macro_block_size=2)
+            self._video = import_extra("imageio.v2", "video").get_writer(path, fps=fps, macro_block_size=2)
 
     def add_frame(self) -> None:
         if self._video is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
+from itertools import groupby
 from typing import Any, TypeVar, cast
 
 import gymnasium as gym
@@ -84,15 +85,20 @@ class Sizes:
                 return legal
         return None
 
+    def blocks(self, logits: Tensor) -> list[Tensor]:
+        """(batch, act) -> a (batch, parts, choices) view for each run of neighbouring parts that are equally large."""
+        shapes = [(len(list(run)), choices) for choices, run in groupby(self.choices)]
+        pieces = logits.split([parts * choices for parts, choices in shapes], dim=1)
+        return [piece.unflatten(1, shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
     def by_part(self, logits: Tensor, masks: Tensor | None) -> Tensor:
         """(batch, act) -> (batch, parts, most choices). Illegal choices, and the padding, get no chance."""
         if self.masked:
             logits = logits.where(masks, ILLEGAL)  # type: ignore[arg-type]
-        most = max(self.choices)
-        if min(self.choices) == most:
-            return logits.unflatten(1, (-1, most))
-        parts = logits.split(list(self.choices), dim=1)
-        return torch.stack([pad(part, (0, most - part.shape[1]), value=2 * ILLEGAL) for part in parts], dim=1)
+        padded = [
+            pad(block, (0, max(self.choices) - block.shape[2]), value=2 * ILLEGAL) for block in self.blocks(logits)
+        ]
+        return torch.cat(padded, dim=1)
 
     def pixels(self, images: Tensor) -> Tensor:
         """uint8 images, (batch, channels, height, width), from 0 to 1."""

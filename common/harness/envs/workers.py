@@ -44,7 +44,7 @@ def shares(count: int, parts: int) -> list[slice]:
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
-class Crew:
+class Workers:
     """Objects that work at the same time: the first in this process, and each other in a worker.
 
     Workers are forked on Linux, which takes no time and needs no `__main__` guard. `isolated` spawns them instead,

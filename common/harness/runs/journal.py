@@ -1,22 +1,24 @@
 """What a run tells as it goes: its episodes and metrics, to its folder, the terminal and Weights & Biases."""
 
-import dataclasses
 import math
 import time
+import warnings
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from statistics import fmean
 from typing import Any, SupportsFloat
 
 import torch
-from tqdm import tqdm
 
 from common.harness.compiling import working_clock
 from common.harness.device import to_host
 from common.harness.envs.spaces import Sizes
-from common.harness.errors import TrainingError, import_extra, say
-from common.harness.flags import RunArgs, note_idle
+from common.harness.errors import TrainingError, import_extra, in_notebook, say
+from common.harness.flags import RunArgs, flags_of, note_idle
 from common.logger import Episode, Logger
+
+with warnings.catch_warnings(action="ignore"):  # in a notebook without ipywidgets the bar is text, which will do
+    from tqdm.auto import tqdm
 
 
 def success_rate(outcomes: Collection[float | None]) -> float | None:
@@ -44,14 +46,14 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 class Progress:
-    """The progress bar, or a line every half minute where there is no terminal. Compiling counts in neither."""
+    """The progress bar, or a line every half minute without a terminal or notebook. Compiling counts in neither."""
 
     def __init__(self, step: int, budget: int) -> None:
         self.returns: deque[float] = deque(maxlen=20)
         self._first_step, self._budget = step, budget
         self._started = self._said = working_clock()
         layout = "{percentage:3.0f}%|{bar}| {desc}"  # tqdm's own pace would count the compile
-        self._bar = _Bar(total=budget, initial=step, bar_format=layout, disable=None)
+        self._bar = _Bar(total=budget, initial=step, bar_format=layout, disable=False if in_notebook() else None)
 
     def pace(self, step: int) -> float:
         """Steps per second since this process took up the run."""
@@ -97,7 +99,7 @@ class Journal:
         logger.header("eval.tsv", ["step", "mean_return", "std_return", "episodes", "seconds"])
         if self._wandb:
             where = dict(project=self._args.wandb_project_name, entity=self._args.wandb_entity, dir=folder)
-            config = dataclasses.asdict(self._args)
+            config = flags_of(self._args)
             logger.mirror = self._callers_run or self._wandb.init(name=folder.name, config=config, **where)
             logger.mirror.define_metric("*", step_metric="global_step")
 

@@ -12,7 +12,7 @@ from common.harness.errors import say
 from common.harness.flags import RunArgs
 from common.harness.runs.checkpoint import load_weights
 from common.harness.runs.evaluation import evaluate
-from common.harness.runs.kept import load_loose
+from common.harness.runs.state import load_loose
 from common.stats import RewardScaler, RunningUnits
 
 

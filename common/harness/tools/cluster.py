@@ -15,41 +15,58 @@ from typing import Any
 import torch
 
 from common.harness.envs.making import make_env
-from common.harness.envs.workers import Crew, worthwhile_processes
+from common.harness.envs.workers import Workers, worthwhile_processes
 from common.harness.errors import TrainingError, UsageError, import_extra
 from common.harness.flags import note_idle
 
+_Call = Callable[[str, list[tuple[Any, ...]]], list[Any]]  # a method of every player, on each one's own arguments
+
+
+class spread(ExitStack):
+    """Several `player_class(args)`, for up to `tasks` tasks at a time. Calling it deals tasks to their `play`."""
+
+    def __init__(self, player_class: Any, args: Any, tasks: int = 64) -> None:
+        super().__init__()
+        with make_env(args, images=True) as model:
+            self.sizes, self._stateful = model.sizes, model.stateful and hasattr(player_class, "state_dict")
+        self._states: list[Any] = []  # of the players, after their last whole hands
+        if getattr(args, "ray_address", None):
+            self._count, self._call = self.enter_context(_on_ray(player_class, args))
+            return
+        note_idle(args, "without --ray-address", "num_workers")
+        on_cpu = args.device == "cpu" if args.device else not (args.cuda and torch.cuda.is_available())
+        torch_can_fork = on_cpu and args.threads == 1 and not args.compile
+        self._count = worthwhile_processes(args, model, tasks) if torch_can_fork else 1
+        self._call = self.enter_context(closing(Workers([partial(player_class, args)] * self._count))).call
+
+    def __call__(self, agent: torch.nn.Module, tasks: list[Any], *more: Any) -> list[Any]:
+        """`play(agent, tasks, …)`. The results keep the tasks' order."""
+        count = self._count
+        results = self._call("play", [(agent, tasks[n::count], *more) for n in range(count)])
+        if self._stateful:
+            self._states = self._call("state_dict", [()] * count)
+        return [results[n % count][n // count] for n in range(len(tasks))]
+
+    def __str__(self) -> str:
+        return f"{self._count} process{'es' * (self._count > 1)} for the episodes"
+
+    def state_dict(self) -> list[Any]:
+        return self._states
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        self._states = copy.deepcopy(states)
+        if states and self._stateful:
+            self._call("load_state_dict", [(self._states[n % len(states)],) for n in range(self._count)])
+
 
 @contextmanager
-def spread(player_class: Any, args: Any) -> Iterator[Callable[..., list[Any]]]:
-    """`player_class(args).play(agent, tasks, …)`, with the tasks dealt to several players; the results keep order."""
-    with (_on_ray if args.ray_address else _on_this_machine)(player_class, args) as (count, play_hands):
-
-        def play(agent: torch.nn.Module, tasks: list[Any], *more: Any) -> list[Any]:
-            results = play_hands(agent, [tasks[n::count] for n in range(count)], more)
-            return [results[n % count][n // count] for n in range(len(tasks))]
-
-        yield play
-
-
-@contextmanager
-def _on_this_machine(player_class: Any, args: Any) -> Iterator[tuple[int, Callable[..., Any]]]:
-    note_idle(args, "without --ray-address", "num_workers")
-    on_cpu = args.device == "cpu" if args.device else not (args.cuda and torch.cuda.is_available())
-    torch_can_fork = on_cpu and args.threads == 1 and not args.compile
-    with make_env(args) as model:
-        count = worthwhile_processes(args, model, args.num_children) if torch_can_fork else 1
-    with closing(Crew([partial(player_class, args)] * count)) as crew:
-        yield count, lambda agent, hands, more: crew.call("play", [(agent, hand, *more) for hand in hands])
-
-
-@contextmanager
-def _on_ray(player_class: Any, args: Any) -> Iterator[tuple[int, Callable[..., Any]]]:
+def _on_ray(player_class: Any, args: Any) -> Iterator[tuple[int, _Call]]:
     """A worker that dies is restarted, and plays its hand again."""
     note_idle(args, "on Ray, which has --num-workers", "env_workers")
-    with ray_session(args.ray_address, args.num_workers or 2) as ray:
+    wanted = getattr(args, "num_workers", 0)
+    with ray_session(args.ray_address, wanted or 2) as ray:
         cores = int(ray.cluster_resources().get("CPU", 0))
-        count = args.num_workers or cores
+        count = wanted or cores
         if not 1 <= count <= cores:
             raise UsageError(f"--num-workers {count} is more than the cluster's {cores} cores: lower it or add nodes")
         script = sys.modules[player_class.__module__]
@@ -57,17 +74,18 @@ def _on_ray(player_class: Any, args: Any) -> Iterator[tuple[int, Callable[..., A
         remote_player = ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=3)(player_class)
         workers = [remote_player.remote(args) for _ in range(count)]
 
-        def play_hands(agent: torch.nn.Module, hands: list[list[Any]], more: tuple[Any, ...]) -> Any:
-            stored = ray.put(copy.deepcopy(agent).cpu())  # once, whatever the number of tasks
-            calls = [worker.play.remote(stored, hand, *more) for worker, hand in zip(workers, hands, strict=True)]
+        def call(method: str, arguments: list[tuple[Any, ...]]) -> Any:
+            if method == "play":
+                agent = ray.put(copy.deepcopy(arguments[0][0]).cpu())  # once, whatever the number of workers
+                arguments = [(agent, *rest) for _, *rest in arguments]
             try:
-                return ray.get(calls)
+                return ray.get([getattr(worker, method).remote(*arguments[n]) for n, worker in enumerate(workers)])
             except ray.exceptions.RayTaskError as error:  # from the user's environment, it carries their traceback
                 raise error.cause if isinstance(error.cause, TrainingError | UsageError) else error from None
             except ray.exceptions.RayError as error:
                 raise TrainingError(f"Ray failed: {error}") from None
 
-        yield count, play_hands
+        yield count, call
 
 
 @contextmanager

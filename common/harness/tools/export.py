@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from common.harness.envs.spaces import Sizes
-from common.harness.errors import UsageError, import_extra, say
+from common.harness.errors import UsageError, first_line, import_extra, say
 from common.harness.files import atomic, require_new_file
 from common.stats import unit
 
@@ -63,7 +63,7 @@ def export(agent: Any, path: Path, layout: tuple[tuple[str, int, int, str], ...]
         with atomic(path) as file:  # from memory: torch's own writer aborts the process on a full disk
             file.write(content)
     except (OSError, RuntimeError) as error:
-        raise UsageError(f"cannot export to {path}: {str(error).strip().splitlines()[0]}") from None
+        raise UsageError(f"cannot export to {path}: {first_line(error)}") from None
     takes = (
         f"`{name}`, {array.dtype} of shape (batch, {str(list(array.shape[1:]))[1:-1]})"
         for name, array in inputs.items()

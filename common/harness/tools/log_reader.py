@@ -1,8 +1,7 @@
-"""Reading an experience log, also after pandas, a spreadsheet or Windows has saved it; or saved trajectories."""
+"""Reading an experience log, also after pandas or a spreadsheet has saved it; or saved trajectories."""
 
 import csv
-import gzip
-import io
+import fileinput
 import itertools
 import json
 import re
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import IO
 
 import numpy as np
 
@@ -50,12 +49,9 @@ def read_experiences(
         if path.suffix == ".npz":
             yield _trajectories(path, widths, sizes, optional)
             return
-        with path.open("rb") as raw:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            encoding = "utf-16" if stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            with io.TextIOWrapper(stream, encoding, errors="replace") as text:
-                lines = _lines(text, 1_000_000 + 50 * sum(widths.values()), own=bool(source))
-                yield from _blocks(lines, widths, sizes, optional)
+        with fileinput.hook_compressed(path, "r", encoding="utf-8-sig", errors="replace") as text:
+            lines = _lines(text, 1_000_000 + 50 * sum(widths.values()), own=bool(source))
+            yield from _blocks(lines, widths, sizes, optional)
     except (OSError, EOFError, zlib.error, zipfile.BadZipFile, csv.Error, ValueError) as error:
         raise UsageError(f"cannot prefill from {path}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -103,7 +99,7 @@ def _require_valid(
         raise ValueError(f"{where(row, column)}: {values[row, column]} is not {expected}. Mend it, or use another log")
 
 
-def _lines(text: TextIO, limit: int, own: bool) -> Iterator[tuple[int, str]]:
+def _lines(text: IO[str], limit: int, own: bool) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: text.readline(limit), ""), 1):
         if len(line) == limit:
             raise ValueError(f"line {number} passes the limit of {limit:,} characters: is this a log?")
@@ -144,7 +140,8 @@ def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
             header = [cell.strip(" \"'").lower() for cell in next(csv.reader([text], delimiter=delimiter), [])]
             if len({"o_0", "a_0", "r", "o2_0", "d"} & set(header)) >= 3:
                 return delimiter, header
-    raise ValueError("it has no header with o_0, a_0, r, o2_0 and d between tabs, commas, semicolons or spaces")
+    missing = "it has no header with o_0, a_0, r, o2_0 and d between tabs, commas, semicolons or spaces"
+    raise ValueError(f"{missing}. If it is UTF-16, save it as UTF-8; if it is gzip, end its name with .gz")
 
 
 def _find_columns(header: list[str], widths: dict[str, int], optional: tuple[str, ...]) -> dict[str, list[str]]:

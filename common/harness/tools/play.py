@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from common.harness.envs.rendering import check_rendering
 from common.harness.envs.spaces import Sizes
@@ -14,7 +13,6 @@ from common.harness.files import atomic, require_new_file, require_writable
 from common.harness.flags import RunArgs
 from common.harness.runs.evaluation import Policy, episodes_of
 from common.harness.runs.journal import score, success_rate
-from common.harness.seeds import seed_everything
 from common.text import one_line
 
 _COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated", "episode")
@@ -26,8 +24,6 @@ def play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
     if args.save_trajectories:
         require_new_file(target, "--save-trajectories", ".npz")
     check_rendering(args)
-    seed_everything(args.seed)
-    torch.set_num_threads(args.threads)
     videos = (source.parent if source.is_file() else source) / "videos/play"
     if args.capture_video:
         require_writable(videos.parent, "--capture-video")

@@ -1,19 +1,20 @@
-"""Environments that play episodes side by side, for training and for evaluation. Who steps one changes no number."""
+"""Copies of an environment that play side by side, for training and for evaluation. Who steps one changes no number."""
 
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from common.harness.envs.plain import PlainEnv
-from common.harness.envs.workers import Crew, shares
+from common.harness.envs.workers import Workers, shares
 from common.harness.seeds import derive_seed, seed_everything
+from common.harness.signals import pending
 
 
-class Team:
+class Copies:
     """Each field of `board` has a row for each environment, in memory that the workers share.
 
     With a `seed`, an episode that ends is followed at once by the next, from (seed, environment, episode number).
@@ -47,30 +48,31 @@ class Team:
         self.board = _fields(memory, row_type, slice(None))
         self._parts = shares(count, processes)
         share = partial(_Share, make, memory, row_type, seed, os.getpid())
-        self._crew = Crew([partial(share, part) for part in self._parts], isolated)
-        self.place = f"{len(self._parts)} processes" if self._parts[1:] else "a worker" if isolated else "this process"
+        self._workers = Workers([partial(share, part) for part in self._parts], isolated)
 
-    def begin(self, seeds: list[int]) -> np.ndarray:
-        """The first observations of new episodes, in as many environments as there are seeds."""
-        self._crew.call("begin", [(seeds[part],) for part in self._parts])
+    def begin(self, seeds: list[int], states: Sequence[Any] = ()) -> np.ndarray:
+        """The first observations of new episodes, in as many copies as there are seeds, after loading any `states`."""
+        self._workers.call("begin", [(seeds[part], states[part]) for part in self._parts])
         return self.board["first_obs"][: len(seeds)].copy()
 
     def step(self, actions: np.ndarray, playing: np.ndarray | bool = True) -> list[np.ndarray]:
         """Observations, rewards, terminated and truncated. Rows that are not `playing` keep their last."""
         self.board["action"][:] = np.reshape(actions, self.board["action"].shape)
         self.board["playing"][:] = playing
-        self._crew.step()
+        pending.obey()
+        self._workers.step()
         return [self.board[name].copy() for name in ("obs", "reward", "terminated", "truncated")]
 
     def logged_info(self, row: int) -> dict[str, float]:
         values = zip(self.info_keys, self.board["info"][row].tolist(), strict=True)
         return {key: value for key, value in values if not np.isnan(value)}
 
-    def infos(self) -> list[dict[str, Any]]:
-        return [info for share in self._crew.call("infos") for info in share]
+    def gather(self, what: str) -> list[Any]:
+        """Each copy's last info, for "infos"; or for "states", its own state before its last reset."""
+        return [item for share in self._workers.call(what) for item in share]
 
     def close(self) -> None:
-        self._crew.close()
+        self._workers.close()
 
 
 def _fields(memory: Any, row_type: Any, rows: slice) -> dict[str, np.ndarray]:
@@ -85,18 +87,25 @@ class _Share:
         self._board, self._first, self._seed = _fields(memory, row_type, rows), rows.start, seed
         self._in_a_worker = os.getpid() != main_pid
         self._envs: list[PlainEnv] = []
+        self._states: list[Any] = [[]] * (rows.stop - rows.start)
         try:
             self._envs.extend(make() for _ in range(rows.start, rows.stop))
         except BaseException:
             self.close()
             raise
 
-    def begin(self, seeds: list[int]) -> None:
+    def begin(self, seeds: list[int], states: Sequence[Any]) -> None:
         if seeds and self._in_a_worker:  # or after a resume its global generators would repeat the run's start
             seed_everything(derive_seed(*seeds))
+        for env, state in zip(self._envs, states, strict=False):
+            env.load_own_state(state)
         for row, seed in enumerate(seeds):
-            self._board["first_obs"][row], _ = self._envs[row].reset(seed=seed)
+            self._reset(row, seed)
             self._board["mask"][row] = self._envs[row].mask
+
+    def _reset(self, row: int, seed: int) -> None:
+        self._states[row] = self._envs[row].own_state()
+        self._board["first_obs"][row], _ = self._envs[row].reset(seed=seed)
 
     def step(self) -> None:
         board = self._board
@@ -116,8 +125,10 @@ class _Share:
         board["info"][row] = [info.get(key, np.nan) for key in env.info_keys]
         if self._seed is not None:
             board["episode"][row] += 1
-            seed = derive_seed(self._seed, self._first + row, int(board["episode"][row]))
-            board["first_obs"][row], _ = env.reset(seed=seed)
+            self._reset(row, derive_seed(self._seed, self._first + row, int(board["episode"][row])))
+
+    def states(self) -> list[Any]:
+        return self._states
 
     def infos(self) -> list[dict[str, Any]]:
         return [env._info for env in self._envs]

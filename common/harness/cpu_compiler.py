@@ -3,11 +3,19 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+
+def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """a @ b + bias. oneDNN ignores the strides of a bias, and needs a matrix that is dense by rows or by columns."""
+    weight = b.T if b.is_contiguous() else b.T.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a, weight, None if bias is None else bias.contiguous(), "none", [], "")
+
 
 _library = torch.library.Library("readable_rl", "DEF")
 _library.define("product(Tensor a, Tensor b, Tensor? bias) -> Tensor")
-_library.impl("product", lambda a, b, bias: torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], ""), "CPU")
+_library.impl("product", _product, "CPU")
 _library.impl("product", lambda a, b, bias: a @ b, "Meta")
 
 
