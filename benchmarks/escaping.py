@@ -2,7 +2,7 @@
 
 import re
 
-from common.text import one_line
+from common.logger import one_line
 
 
 def markdown_row(*cells: object, verdict: str = "") -> str:

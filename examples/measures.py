@@ -22,8 +22,7 @@ import td3_uncertainty as td3
 from common.harness.errors import UsageError, exit_status, import_extra
 from common.harness.runs.checkpoint import load_checkpoint
 from common.harness.runs.saved_flags import restore
-from common.harness.runs.upgrade import upgrade
-from common.text import one_line
+from common.logger import one_line
 
 CELLS = 48  # along each side of a map
 MOST_STATES = 20_000  # of a longer buffer, evenly spaced ones stand for the rest
@@ -171,7 +170,7 @@ def main(folder: tyro.conf.Positional[Path], over: tuple[int, int] | None = None
     if algorithm not in drawers:
         raise UsageError(f"{folder} is a run of {algorithm}: only td3_uncertainty and ddpg_replay have such measures")
     script, draw = drawers[algorithm]
-    checkpoint = upgrade(load_checkpoint(folder, algorithm))
+    checkpoint = load_checkpoint(folder, algorithm)
     args, agent = restore(script.Args, checkpoint["args"]), script.load_agent(folder)
     if script is td3 and not args.uncertainty:
         raise UsageError(f"{folder} was run with --no-uncertainty, so it has measured nothing")

@@ -24,6 +24,5 @@ from common.harness.runs.saved_flags import resolve
 from common.harness.seeds import derive_seed
 from common.harness.tools.cluster import spread
 from common.harness.tools.entry import load_agent, main, play_run
-from common.harness.tools.log_reader import read_experiences
-from common.harness.tools.log_writer import ExperienceLog
+from common.harness.tools.experience import ExperienceLog, read_experiences
 from common.logger import Episode

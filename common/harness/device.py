@@ -24,19 +24,13 @@ def pick_device(args: RunArgs) -> torch.device:
         return torch.device(args.device)
     if not args.cuda:
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        say(f"No CUDA device was found: running on the CPU. {_cuda_cure()}")
-        return torch.device("cpu")
-    if reason := _why_unusable("cuda"):
-        say(f"The GPU cannot be used ({reason}): running on the CPU. {_cuda_cure()}")
-        return torch.device("cpu")
-    return torch.device("cuda")
-
-
-def _cuda_cure() -> str:
-    build = f"is for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
-    needs = ", which needs driver 580 and a Turing card" if str(torch.version.cuda).startswith("13") else ""
-    return f"This torch {build}{needs}: if you have a card, take the build for it from pytorch.org/get-started."
+    reason = _why_unusable("cuda") if torch.cuda.is_available() else "none was found"
+    if reason:
+        build = f"is for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+        needs = ", which needs driver 580 and a Turing card" if str(torch.version.cuda).startswith("13") else ""
+        cure = "if you have a card, take the build for it from pytorch.org/get-started"
+        say(f"No GPU can be used ({reason}): running on the CPU. This torch {build}{needs}: {cure}.")
+    return torch.device("cpu" if reason else "cuda")
 
 
 def _why_unusable(device: str) -> str | None:

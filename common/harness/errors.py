@@ -61,6 +61,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UsageError(
-            f"this needs the `{extra}` extra ({error}): pip install -e '.[{extra}]' in the clone"
-        ) from None
+        raise UsageError(f"this needs the `{extra}` extra ({error}): pip install '.[{extra}]' in the clone") from None

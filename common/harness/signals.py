@@ -3,14 +3,13 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 # Ctrl-C, `kill`, a dropped login and a scheduler's warning. Windows has only the first two.
 _STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
 _displaced: dict[int, Any] = {}  # the handlers that ours stand in for
-_forking = threading.local()
 
 
 @contextmanager
@@ -24,6 +23,7 @@ def handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
                 in_other_use = number not in (signal.SIGINT, signal.SIGTERM) and before != signal.SIG_DFL
                 if before != signal.SIG_IGN and not in_other_use:
                     _displaced.setdefault(number, signal.signal(number, handler))
+        _mask("SIG_UNBLOCK", _STOPPING)  # in a worker, which was started under `held_back`
         yield
 
 
@@ -32,30 +32,27 @@ def _give_back() -> None:
         signal.signal(*_displaced.popitem())
 
 
+def _mask(how: str, numbers: Iterable[int]) -> Iterable[int]:
+    """Change which signals wait, and return those that did. Windows has no such thing."""
+    return signal.pthread_sigmask(getattr(signal, how), numbers) if hasattr(signal, how) else ()
+
+
 @contextmanager
 def held_back() -> Iterator[None]:
     """Around a fork: Python ignores a KeyboardInterrupt that is raised in one of its hooks."""
-    can_block = hasattr(signal, "pthread_sigmask")
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING) if can_block else ()
+    before = _mask("SIG_BLOCK", _STOPPING)
     try:
         yield
     finally:
-        if can_block:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def let_through() -> None:
-    """In a process that was started under `held_back`."""
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPPING)
+        _mask("SIG_SETMASK", before)
 
 
 def _hold() -> None:
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING if _displaced else ())
+    pending.mask = _mask("SIG_BLOCK", _STOPPING if _displaced else ())
 
 
 def _release() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+    _mask("SIG_SETMASK", pending.mask)
 
 
 # A helper that an environment forks must end when that tells it to, even before it has shed our handlers.
@@ -72,25 +69,17 @@ class _Pending(threading.local):
     """The signal that a run has yet to obey. Only a run in the main thread gets any."""
 
     number = 0
-    patient = False
+    saving = False  # if so, even a second Ctrl-C waits
+    mask: Iterable[int] = ()  # from before a fork
 
     def take(self, number: int, _frame: object) -> None:
-        if self.number == number == signal.SIGINT and not self.patient:
+        if self.number == number == signal.SIGINT and not self.saving:
             raise KeyboardInterrupt
         self.number = number
 
     def obey(self) -> None:
         if self.number:
             raise Stopped(self.number)
-
-    @contextmanager
-    def patience(self) -> Iterator[None]:
-        """Even a second Ctrl-C waits for this block."""
-        self.patient = True
-        try:
-            yield
-        finally:
-            self.patient = False
 
 
 pending = _Pending()

@@ -11,7 +11,7 @@ from helpers import WITH_UNITS, files, load, play, raw_rows, resume, saved, spy,
 
 from common.harness.envs.spaces import Sizes
 from common.harness.errors import UsageError
-from common.harness.tools.log_reader import read_experiences
+from common.harness.tools.experience import read_experiences
 
 each_script = pytest.mark.parametrize("name", WITH_UNITS)
 SIZES, WIDTHS = Sizes((2,), 1, low=(-1,), high=(1,)), {"o": 2, "a": 1, "r": 1, "o2": 2, "d": 1}

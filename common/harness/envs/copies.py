@@ -4,12 +4,14 @@ import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from common.harness.envs.plain import PlainEnv
-from common.harness.envs.workers import Workers, shares
+from common.harness.envs.workers import Workers
+from common.harness.flags import VectorArgs
 from common.harness.seeds import derive_seed, seed_everything
 from common.harness.signals import pending
 
@@ -17,7 +19,7 @@ from common.harness.signals import pending
 class Copies:
     """Each field of `board` has a row for each environment, in memory that the workers share.
 
-    With a `seed`, an episode that ends is followed at once by the next, from (seed, environment, episode number).
+    In `training`, an episode that ends is followed at once by the next, from (seed, environment, episode number).
     """
 
     def __init__(
@@ -26,8 +28,7 @@ class Copies:
         model: PlainEnv,
         count: int,
         processes: int,
-        seed: int | None = None,
-        isolated: bool = False,
+        training: VectorArgs | None = None,
     ) -> None:
         sizes, self.info_keys = model.sizes, model.info_keys
         obs_type = model.observation_space.dtype
@@ -46,8 +47,10 @@ class Copies:
         row_type = np.dtype(fields, align=True)
         memory = multiprocessing.RawArray("b", count * row_type.itemsize)  # it has no name, so no kill leaves it behind
         self.board = _fields(memory, row_type, slice(None))
-        self._parts = shares(count, processes)
-        share = partial(_Share, make, memory, row_type, seed, os.getpid())
+        edges = [count * part // processes for part in range(processes + 1)]  # this process's share is never longer
+        self._parts = [slice(*ends) for ends in pairwise(edges) if ends[0] < ends[1]]
+        share = partial(_Share, make, memory, row_type, training.seed if training else None, os.getpid())
+        isolated = training is not None and training.vector == "async"
         self._workers = Workers([partial(share, part) for part in self._parts], isolated)
 
     def begin(self, seeds: list[int], states: Sequence[Any] = ()) -> np.ndarray:
@@ -60,16 +63,16 @@ class Copies:
         self.board["action"][:] = np.reshape(actions, self.board["action"].shape)
         self.board["playing"][:] = playing
         pending.obey()
-        self._workers.step()
+        self._workers.call("step")
         return [self.board[name].copy() for name in ("obs", "reward", "terminated", "truncated")]
 
     def logged_info(self, row: int) -> dict[str, float]:
         values = zip(self.info_keys, self.board["info"][row].tolist(), strict=True)
         return {key: value for key, value in values if not np.isnan(value)}
 
-    def gather(self, what: str) -> list[Any]:
-        """Each copy's last info, for "infos"; or for "states", its own state before its last reset."""
-        return [item for share in self._workers.call(what) for item in share]
+    def gather(self, name: str) -> list[Any]:
+        """This attribute of each copy."""
+        return [item for share in self._workers.call("gather", [(name,)] * len(self._parts)) for item in share]
 
     def close(self) -> None:
         self._workers.close()
@@ -87,7 +90,6 @@ class _Share:
         self._board, self._first, self._seed = _fields(memory, row_type, rows), rows.start, seed
         self._in_a_worker = os.getpid() != main_pid
         self._envs: list[PlainEnv] = []
-        self._states: list[Any] = [[]] * (rows.stop - rows.start)
         try:
             self._envs.extend(make() for _ in range(rows.start, rows.stop))
         except BaseException:
@@ -100,12 +102,8 @@ class _Share:
         for env, state in zip(self._envs, states, strict=False):
             env.load_own_state(state)
         for row, seed in enumerate(seeds):
-            self._reset(row, seed)
+            self._board["first_obs"][row], _ = self._envs[row].reset(seed=seed)
             self._board["mask"][row] = self._envs[row].mask
-
-    def _reset(self, row: int, seed: int) -> None:
-        self._states[row] = self._envs[row].own_state()
-        self._board["first_obs"][row], _ = self._envs[row].reset(seed=seed)
 
     def step(self) -> None:
         board = self._board
@@ -125,13 +123,11 @@ class _Share:
         board["info"][row] = [info.get(key, np.nan) for key in env.info_keys]
         if self._seed is not None:
             board["episode"][row] += 1
-            self._reset(row, derive_seed(self._seed, self._first + row, int(board["episode"][row])))
+            seed = derive_seed(self._seed, self._first + row, int(board["episode"][row]))
+            board["first_obs"][row], _ = env.reset(seed=seed)
 
-    def states(self) -> list[Any]:
-        return self._states
-
-    def infos(self) -> list[dict[str, Any]]:
-        return [env._info for env in self._envs]
+    def gather(self, name: str) -> list[Any]:
+        return [getattr(env, name) for env in self._envs]
 
     def close(self) -> None:
         for env in self._envs:

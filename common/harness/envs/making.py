@@ -7,8 +7,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
@@ -35,8 +34,7 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
     guard = Guard()
     env = guard(_gym_make, args.env_id, kwargs)
     try:
-        limit = args.max_episode_steps or (env.spec and env.spec.max_episode_steps)
-        frames = not args.raw_frames and atari.shows_raw_frames(env)
+        limit = args.max_episode_steps or (env.spec and env.spec.max_episode_steps) or 0
         for wrapper in layers(env):
             for kind, harm in _REFUSED.items():
                 if isinstance(wrapper, kind) and not args.known.saved:
@@ -45,11 +43,9 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
                 wrapper.env = CheckedStep(wrapper.env, args.env_id)
                 if args.max_episode_steps:  # which replaces every limit of the environment's own
                     wrapper._max_episode_steps = sys.maxsize
-        if frames:
+        if not args.raw_frames and atari.shows_raw_frames(env):
             env = atari.preprocess(env, kwargs.get("frameskip"))
-        if outer_limit := limit if frames else args.max_episode_steps:
-            env = gym.wrappers.TimeLimit(CheckedStep(env, args.env_id), outer_limit)
-        return PlainEnv(env, args, images, guard, limited=bool(limit))
+        return PlainEnv(env, args, images, guard, limit)
     except BaseException:
         guard(env.close)
         raise
@@ -68,7 +64,9 @@ def _gym_make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
     if ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        with warnings.catch_warnings(), _without_mujocos_notice(env_id):
+        with warnings.catch_warnings(), ExitStack() as stack:
+            if env_id.startswith("HalfCheetah"):
+                _quieten_mujoco(stack)
             warnings.filterwarnings("ignore", ".*is out of date")
             return gym.make(env_id, disable_env_checker=True, **kwargs)
     except Exception as error:
@@ -94,21 +92,9 @@ def _from_users_code(error: BaseException) -> bool:
     return isinstance(error, SyntaxError) or any(not frame.filename.startswith(libraries) for frame in frames)
 
 
-@contextmanager
-def _without_mujocos_notice(env_id: str) -> Iterator[None]:
+def _quieten_mujoco(stack: ExitStack) -> None:
     """MuJoCo prints, and writes to a file in the current folder, that HalfCheetah's model has an outdated setting."""
-    if not env_id.startswith("HalfCheetah"):
-        yield
-        return
     import mujoco  # only now: it reads MUJOCO_GL as it loads
 
-    def pass_on(message: str) -> None:
-        if "settotalmass" not in message:
-            say(f"MuJoCo: {message}")
-
-    before = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(pass_on)
-    try:
-        yield
-    finally:
-        mujoco.set_mju_user_warning(before)
+    stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+    mujoco.set_mju_user_warning(lambda text: None if "settotalmass" in text else say(f"MuJoCo: {text}"))

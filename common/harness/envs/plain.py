@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -25,15 +26,16 @@ _STOCK_SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.", "ale_py.
 class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
     """Observations are fresh flat arrays (or channels-first images); actions are flat, or count from 0."""
 
-    def __init__(self, env: gym.Env[Any, Any], args: RunArgs, images: bool, guard: Guard, limited: bool) -> None:
+    def __init__(self, env: gym.Env[Any, Any], args: RunArgs, images: bool, guard: Guard, limit: int) -> None:
         super().__init__(env)
         self._id, self._logged, self._guard = args.env_id, args.log_info, guard
         self.info_keys = tuple(dict.fromkeys(("is_success", *self._logged)))
-        self._info: dict[str, Any] = {}  # of the last step
+        self.info: dict[str, Any] = {}  # of the last step
         self._obs: Any = None  # the last observation
-        self._length, self._limited = 0, limited
+        self._length, self._limit = 0, limit
         self.step_cap = args.known.step_cap
         self.stateful = [layer for layer in layers(env) if {"state_dict", "load_state_dict"} <= set(dir(layer))]
+        self.state_before_reset: list[Any] = []
         self._seen: Any = declared_space(env, self._id, "observation_space")
         self._actions: Any = declared_space(env, self._id, "action_space")
         self._choices, self._exact = _choices(self._actions), _in_float64(self._seen)
@@ -75,11 +77,12 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         return Sizes(shape, len(low), False, low, high, stretched=known.get("stretched", True), **more)
 
     def _reset(self, **kwargs: Any) -> Any:
-        if self._obs is None:
-            return checked_result(self._id, "reset", self._guard(first_reset, self.env, self._id, **kwargs))
-        return checked_result(self._id, "reset", self._guard(self.env.reset, **kwargs))
+        reset = partial(first_reset, self.env, self._id) if self._obs is None else self.env.reset
+        return checked_result(self._id, "reset", self._guard(reset, **kwargs))
 
     def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        with suppress(*[AttributeError] if self._obs is None else []):  # its first reset may be what makes that state
+            self.state_before_reset = self.own_state()
         obs, info = self._reset(**kwargs)
         self._length, self._obs = 0, self._observation(obs)
         self._read_mask(obs, info)
@@ -93,21 +96,19 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         obs, reward, terminated, truncated, info = checked_result(self._id, "step", self._guard(self.env.step, action))
         if not isinstance(reward, float):
             reward = self._one_number("reward", reward)
-        if not isinstance(terminated, bool | np.bool_):
-            terminated = self._one_number("`terminated`", 0 if terminated is None else terminated)
-        if not isinstance(truncated, bool | np.bool_):
-            truncated = self._one_number("`truncated`", 0 if truncated is None else truncated)
+        terminated, truncated = self._flag("`terminated`", terminated), self._flag("`truncated`", truncated)
         self._length += 1
-        truncated = truncated or not (terminated or self._limited or self._may_go_on())
-        self._info = info if isinstance(info, dict) else {}
+        if not truncated:
+            truncated = self._length == self._limit if self._limit else not (terminated or self._may_go_on())
+        self.info = info if isinstance(info, dict) else {}
         if terminated or truncated:  # the reset may write into the same dictionary
-            self._info = dict(self._info)
+            self.info = dict(self.info)
         else:
             self._read_mask(obs, info)
         before, self._obs = self._obs, self._observation(obs)
         if terminated and not self.sizes.image:  # nothing learns from this one, so a solver may have blown up
             self._obs = np.where(np.abs(self._obs) < 3e38, self._obs, before)
-        return self._obs, float(reward), bool(terminated), bool(truncated), self._info
+        return self._obs, float(reward), terminated, truncated, self.info
 
     def _may_go_on(self) -> bool:
         """Of an episode without a time limit. A deterministic policy can loop for ever."""
@@ -149,15 +150,14 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         shaped = action.reshape(action.shape[:-1] + space.shape)
         return np.minimum(np.maximum(shaped, space.low), space.high).astype(space.dtype)
 
-    def logged_info(self, info: dict[str, Any] | None = None) -> dict[str, float]:
-        """`is_success` and the values that --log-info names, from `info` or else from the last step's."""
-        info = self._info if info is None else info
-        numbers = {key: _number(info.get(key)) for key in self.info_keys}
+    def logged_info(self) -> dict[str, float]:
+        """`is_success` and the values that --log-info names, from the last step's info."""
+        numbers = {key: _number(self.info.get(key)) for key in self.info_keys}
         if numbers["is_success"] is not None and math.isnan(numbers["is_success"]):
             numbers["is_success"] = 0.0
         for key in self._logged:
             if numbers[key] is None:
-                keys = ", ".join(map(str, info)) or "nothing"
+                keys = ", ".join(map(str, self.info)) or "nothing"
                 say_once(f"--log-info: an episode ended with no single number as `{key}`. Its info has {keys}.")
         return {key: number for key, number in numbers.items() if number is not None}
 
@@ -198,6 +198,9 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
             pass
         raise breach(self._id, f"declared observations in {seen}", obs)
 
+    def _flag(self, what: str, value: Any) -> bool:
+        return bool(value if value is None or isinstance(value, bool | np.bool_) else self._one_number(what, value))
+
     def _one_number(self, what: str, value: Any) -> float:
         if (number := _number(value)) is None:
             raise breach(self._id, f"must give one number as its {what}", value)
@@ -215,10 +218,8 @@ def _flat_size(space: gym.Space[Any], env_id: str) -> int:
     with suppress(NotImplementedError):  # a space of somebody's own need not say
         if space.is_np_flattenable:
             return gym.spaces.flatdim(space)
-    raise UsageError(
-        f"{env_id} has observations of no fixed size ({' '.join(str(space).split())}): register a factory that wraps "
-        "it, as with gymnasium.wrappers.FilterObservation or MiniGrid's ImgObsWrapper (see docs/environments.md)"
-    )
+    cure = "register a factory that wraps it, as with FilterObservation or MiniGrid's ImgObsWrapper"
+    raise UsageError(f"{env_id} has observations of no fixed size ({' '.join(str(space).split())}): {cure}")
 
 
 def _in_float64(space: Any) -> Any:

@@ -38,10 +38,6 @@ class Sizes:
     brightest: tuple[int, ...] = field(default=(255,), compare=False)  # the bound of each channel of an image
     layout: tuple[tuple[str, int, int, str], ...] = field(default=(), compare=False)  # key, start, stop and encoding
 
-    def __post_init__(self) -> None:
-        if self.discrete and not self.choices:
-            object.__setattr__(self, "choices", (self.act_dim,))
-
     @property
     def obs_dim(self) -> int:
         return math.prod(self.obs_shape)
@@ -192,10 +188,8 @@ def _as_batch(obs: Any, wanted: tuple[int, ...]) -> tuple[np.ndarray, tuple[int,
                 if rows.shape[1:] == wanted:
                     return rows, array.shape[:count]
     shape = ", ".join(map(str, ("batch", *wanted)))
-    raise UsageError(
-        f"act takes observations of shape ({shape}), not {describe(obs)}: "
-        "pass each Dict, Tuple or Discrete one through gymnasium.spaces.flatten(env.observation_space, obs)"
-    )
+    cure = "pass each Dict, Tuple or Discrete one through gymnasium.spaces.flatten(env.observation_space, obs)"
+    raise UsageError(f"act takes observations of shape ({shape}), not {describe(obs)}: {cure}")
 
 
 def layout_of(space: gym.Space[Any], key: str = "", start: int = 0) -> Iterator[tuple[str, int, int, str]]:

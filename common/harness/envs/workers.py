@@ -23,7 +23,7 @@ from common.harness.envs.plain import PlainEnv
 from common.harness.errors import TrainingError, UsageError
 from common.harness.flags import RunArgs
 from common.harness.seeds import derive_seed, seed_everything
-from common.harness.signals import handled_by, held_back, let_through
+from common.harness.signals import handled_by, held_back
 
 _SPIN = 0.002  # seconds for which a process stays awake for a message: waking up costs as much as a MuJoCo step
 _BELLS = sys.platform != "darwin"  # whose semaphores can wait for a time only by polling: there the pipe has it all
@@ -36,12 +36,6 @@ def worthwhile_processes(args: RunArgs, model: PlainEnv, count: int) -> int:
     if sys.platform != "linux" or in_a_pool or not model.is_stock_simulator:
         return 1
     return args.env_workers or max(1, min(usable_cores(), count // 2))  # one environment does not repay its messages
-
-
-def shares(count: int, parts: int) -> list[slice]:
-    """`count` things in at most `parts` runs of nearly equal length. The first, this process's, is never longer."""
-    parts = min(count, parts)
-    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
 class Workers:
@@ -72,26 +66,18 @@ class Workers:
             raise
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
-        """Each object's `method`, on its own arguments; their results, in order."""
+        """Each object's `method` on its own arguments, in order. A `step` costs only two semaphores a worker."""
         arguments = arguments or [()] * (len(self._own) + len(self._workers))
         for worker, given in zip(self._workers, arguments[len(self._own) :], strict=True):
-            worker.send((method, given))
+            worker.line.send(None if method == "step" else (method, given))
         results = [getattr(own, method)(*arguments[0]) for own in self._own]
         return results + [worker.receive() for worker in self._workers]
-
-    def step(self) -> None:
-        """Each object's `step()`, which works on shared memory. It costs this process two semaphores a worker."""
-        for worker in self._workers:
-            worker.send(None)
-        for own in self._own:
-            own.step()
-        for worker in self._workers:
-            worker.receive()
 
     def close(self) -> None:
         atexit.unregister(self.close)
         for worker in self._workers:
-            worker.dismiss()
+            worker.line.send(("close", ()))
+            worker.line.pipe.close()
         deadline = time.monotonic() + _PATIENCE
         with ExitStack() as stack:  # a Ctrl-C ends the waiting, and not the burials
             while self._own:
@@ -100,7 +86,7 @@ class Workers:
             for worker in workers:
                 stack.callback(worker.bury)
             for worker in workers:
-                worker.wait(deadline)
+                worker.process.join(max(0, deadline - time.monotonic()))
 
 
 class _Line(NamedTuple):
@@ -146,18 +132,17 @@ class _Worker:
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         near, far = context.Pipe()
         ours, theirs = ((context.Semaphore(0), context.Semaphore(0)) for _ in range(2))
-        self._line, self._fork = _Line(near, ours, theirs, fork), fork
-        self._process = context.Process(target=_serve, args=(make, seed, _Line(far, theirs, ours, fork), near))
-        self._process.start()
+        self.line, self._fork = _Line(near, ours, theirs, fork), fork
+        self.process = context.Process(target=_serve, args=(make, seed, _Line(far, theirs, ours, fork), near))
+        self.process.start()
         far.close()
-        self.send = self._line.send
 
     def receive(self) -> Any:
         try:
-            result = self._line.receive(self._process.is_alive)
+            result = self.line.receive(self.process.is_alive)
         except (EOFError, OSError):
-            self._process.join(1)
-            status = self._process.exitcode or 0
+            self.process.join(1)
+            status = self.process.exitcode or 0
             fate = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             cure = "go on with --resume, and if it happens again add --vector sync"
             raise TrainingError(f"a worker process {fate}: {cure}") from None
@@ -170,17 +155,10 @@ class _Worker:
             raise UsageError(f"{str(result).partition(': ')[0]}, since {cause}: use module:Id, or --vector sync")
         raise result
 
-    def dismiss(self) -> None:
-        self.send(("close", ()))
-        self._line.pipe.close()
-
-    def wait(self, deadline: float) -> None:
-        self._process.join(max(0, deadline - time.monotonic()))
-
     def bury(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._process.close()
+        self.process.kill()
+        self.process.join()
+        self.process.close()
 
 
 def _serve(make: Callable[[], Any], seed: int, line: _Line, parents_end: Any) -> None:
@@ -195,7 +173,6 @@ def _serve(make: Callable[[], Any], seed: int, line: _Line, parents_end: Any) ->
 
     held, closing = None, False
     with handled_by(on_signal):
-        let_through()
         threading.Thread(target=_follow, args=(orphaned,), daemon=True).start()
         torch.set_num_threads(1)  # torch's thread pool does not survive a fork
         seed_everything(seed)

@@ -14,6 +14,7 @@ import torch
 from common.harness.device import out_of_memory
 from common.harness.errors import TrainingError, UsageError
 from common.harness.files import atomic
+from common.harness.runs.upgrade import upgrade
 
 FORMAT = 2
 
@@ -52,7 +53,7 @@ def save_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
     """The checkpoint in a run folder or file. Its tensors are mapped, so that a large buffer is not doubled."""
-    path = Path(path) if names_a_checkpoint(path) else Path(path, "checkpoint.pt")
+    path = checkpoint_path(path)
     try:
         status = path.stat()
         _verify(path, (status.st_ino, status.st_size, status.st_ctime_ns))
@@ -64,22 +65,19 @@ def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EIO):
             raise UsageError(f"cannot read {path} ({error.strerror}): check its permissions and its disk") from None
         if out_of_memory(error):
-            raise UsageError(
-                f"{path} is too large for this process's memory: raise the limit, or use best.pt"
-            ) from None
-        raise UsageError(
-            f"{path} is damaged or is not a readable-rl checkpoint ({type(error).__name__}): "
-            "restore it from a backup or a numbered copy (--keep-checkpoints)"
-        ) from None
+            raise UsageError(f"{path} is too large for this process's memory: raise that, or use best.pt") from None
+        cause = f"{path} is damaged or is not a readable-rl checkpoint ({type(error).__name__})"
+        raise UsageError(f"{cause}: restore it from a backup or a numbered copy (--keep-checkpoints)") from None
     if newer:
         raise UsageError(f"{path} has format {checkpoint['format']}, newer than our {FORMAT}: upgrade readable-rl")
     check_algorithm(path, checkpoint["algorithm"], algorithm)
-    return checkpoint
+    return upgrade(checkpoint)
 
 
-def names_a_checkpoint(path: str | Path) -> bool:
-    """Whether this is a file, or a missing `.pt` one, and so not a run folder."""
-    return os.path.isfile(path) or (Path(path).suffix == ".pt" and not os.path.isdir(path))
+def checkpoint_path(path: str | Path) -> Path:
+    """`path`, if it is a file or a missing `.pt` one. Otherwise it is a run folder, and this is its checkpoint."""
+    is_file = os.path.isfile(path) or (Path(path).suffix == ".pt" and not os.path.isdir(path))
+    return Path(path) if is_file else Path(path, "checkpoint.pt")
 
 
 @lru_cache(maxsize=2)  # a run reads its flags and then its state, and a checkpoint may hold gigabytes

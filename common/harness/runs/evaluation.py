@@ -51,17 +51,15 @@ def episodes_of(
         for first in range(0, args.episodes, together):
             wave = range(first, args.episodes)[:together]
             totals, lengths = np.zeros(together), np.zeros(together, int)
-            recorded: list[list[tuple[Any, ...]]] = [[] for _ in wave]
             for playing, obs, actions, next_obs, rewards, *ends in _play_wave(policy, copies, wave, width, args, shown):
                 totals += np.where(playing, rewards, 0)
                 lengths += playing
                 if steps is not None:
                     columns = obs, model.native_action(actions), rewards, next_obs, *ends, wave
-                    for row in np.flatnonzero(playing):
-                        recorded[row].append(tuple(column[row] for column in columns))
-            for number, transitions in enumerate(recorded):
-                if steps is not None:
-                    steps += transitions
+                    steps += [tuple(column[row] for column in columns) for row in np.flatnonzero(playing)]
+            if steps is not None:
+                steps.sort(key=lambda step: step[-1])  # episode after episode
+            for number in range(len(wave)):
                 yield totals[number].item(), lengths[number].item(), copies.logged_info(number)
 
 
@@ -95,7 +93,5 @@ def _play_wave(
 
 def check_sizes(saved: Sizes, found: Sizes, args: RunArgs) -> None:
     if saved != found:
-        raise UsageError(
-            f"the run was trained on {saved.in_words()}, but {args.env_id} has {found.in_words()}: "
-            "use an environment of the same sizes"
-        )
+        unlike = f"the run was trained on {saved.in_words()}, but {args.env_id} has {found.in_words()}"
+        raise UsageError(f"{unlike}: use an environment of the same sizes")

@@ -53,7 +53,7 @@ class Progress:
         self._first_step, self._budget = step, budget
         self._started = self._said = working_clock()
         layout = "{percentage:3.0f}%|{bar}| {desc}"  # tqdm's own pace would count the compile
-        self._bar = _Bar(total=budget, initial=step, bar_format=layout, disable=False if in_notebook() else None)
+        self.bar = _Bar(total=budget, initial=step, bar_format=layout, disable=False if in_notebook() else None)
 
     def pace(self, step: int) -> float:
         """Steps per second since this process took up the run."""
@@ -61,21 +61,18 @@ class Progress:
 
     def show(self, step: int) -> None:
         now = working_clock()
-        if now < self._said + (30 if self._bar.disable else 0.1) and (self._bar.disable or step < self._budget):
+        if now < self._said + (30 if self.bar.disable else 0.1) and (self.bar.disable or step < self._budget):
             return
         self._said = now
         pace = self.pace(step)
         left = tqdm.format_interval(max(0, self._budget - step) / pace)
         recent = f"return {score(fmean(self.returns), ',.1f')}" if self.returns else "no episode finished yet"
         line = f"step {step:,} of {self._budget:,}, {pace:,.0f}/s, {left} left, {recent}"
-        if self._bar.disable:
+        if self.bar.disable:
             say(line)
         else:
-            self._bar.n = min(step, self._budget)
-            self._bar.set_description_str(line)
-
-    def close(self) -> None:
-        self._bar.close()
+            self.bar.n = min(step, self._budget)
+            self.bar.set_description_str(line)
 
 
 class Journal:
@@ -106,7 +103,7 @@ class Journal:
     def close(self, failed: bool) -> None:
         if self._callers_run:  # which is the caller's to finish
             self.logger.mirror = None
-        self.progress.close()
+        self.progress.bar.close()
         self.logger.close(failed)
 
     def episodes(self, episodes: Iterable[Episode], now: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from common.harness.envs.making import is_stock
 from common.harness.errors import UsageError, say
 from common.harness.flags import Known, RunArgs, VectorArgs, checked_flags, flag, flags_of
-from common.harness.runs.checkpoint import check_algorithm, load_checkpoint, names_a_checkpoint
+from common.harness.runs.checkpoint import check_algorithm, checkpoint_path, load_checkpoint
 from common.harness.runs.upgrade import upgrade
 
 _Args = TypeVar("_Args", bound=RunArgs)
@@ -58,13 +58,14 @@ def _one_copy(args: Any) -> dict[str, int]:
         return {}
     if "num_envs" in args.given:
         return {"eval_every": 0} if args.num_envs == 1 else {}
+    say("Your environment gets one copy. If copies are independent, --num-envs 16 is faster and evaluates as it goes.")
     rollout = {"num_steps": args.num_steps * args.num_envs} if hasattr(args, "num_steps") else {}
     return {"num_envs": 1, "eval_every": 0, **rollout}
 
 
 def _refuse_its_code(env_id: str, origin: Path) -> None:
     """Gymnasium imports the module in `module:Id`, and each package above it. None may come from the run's folder."""
-    folder = (origin.parent if origin.is_file() else origin).resolve()
+    folder = checkpoint_path(origin).parent.resolve()
     names = env_id.rpartition(":")[0].split(".")
     for root in (".", *sys.path) if ":" in env_id else ():
         for depth, name in enumerate(names):
@@ -131,8 +132,8 @@ def _read(folder: Path, algorithm: str, required: bool) -> dict[str, Any]:
     """A run's checkpoint; or its args.json, if it died before the first one; or nothing."""
     path = folder / "args.json"
     try:
-        if required or (folder.suffix == ".pt" and names_a_checkpoint(folder)) or (folder / "checkpoint.pt").exists():
-            return upgrade(load_checkpoint(folder, algorithm))
+        if required or checkpoint_path(folder) == folder or checkpoint_path(folder).exists():
+            return load_checkpoint(folder, algorithm)
         if not path.exists():
             return {}
         record = json.loads(path.read_text(encoding="utf-8"))

@@ -1,12 +1,13 @@
 """The objects that a run keeps, into a checkpoint's `state` and out of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves, tree_leaves_with_path
 
 from common.harness.envs.vector import Envs
 from common.harness.errors import TrainingError, say, say_once
@@ -21,7 +22,8 @@ def state_of(objects: Mapping[str, Any], step: int) -> dict[str, Any]:
     state = {}
     for name, kept in objects.items():
         state[name] = portable(kept if isinstance(kept, torch.Tensor) else kept.state_dict(), name)
-        if isinstance(kept, _WEIGHTS) and not _finite(state[name]):
+        tensors = filter(torch.is_tensor, tree_leaves(state[name])) if isinstance(kept, _WEIGHTS) else ()
+        if not all(tensor.isfinite().all() for tensor in tensors):
             raise TrainingError(f"non-finite {name} at step {step}: scale the rewards or lower the learning rate")
     if loose := _loose(objects):
         say_once(f"Also saving {', '.join(loose)}, which no kept state_dict has.")
@@ -35,7 +37,8 @@ def _loose(objects: Mapping[str, Any]) -> dict[str, Any]:
     for name, kept in objects.items():
         is_module = isinstance(kept, torch.nn.Module)
         for path, owner in kept.named_modules(prefix=name) if is_module else [(name, kept)]:
-            entries = dict(_entries(owner if torch.is_tensor(owner) else owner.state_dict(), ""))
+            leaves = tree_leaves_with_path(owner if torch.is_tensor(owner) else owner.state_dict())
+            entries = {"".join(f".{getattr(key, 'key', '')}" for key in keys): value for keys, value in leaves}
             held |= {_root(value) for value in [*entries.values(), *(owner.parameters() if is_module else ())]}
             names = {key.rpartition(".")[2].strip("_") for key in entries}
             for key, value in getattr(owner, "__dict__", {}).items():
@@ -48,14 +51,6 @@ def _loose(objects: Mapping[str, Any]) -> dict[str, Any]:
         weights = [weight for group in groups for weight in group["params"]]
         loose |= {f"{name}.params[{n}]": weight for n, weight in enumerate(weights) if _root(weight) not in held}
     return loose
-
-
-def _entries(state: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(state, Mapping):
-        for key, value in state.items():
-            yield from _entries(value, f"{path}.{key}")
-    else:
-        yield path, state
 
 
 def _root(value: Any) -> int:
@@ -72,15 +67,9 @@ def load_loose(objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
             load_weights(now[path], saved)
         elif name in objects and key.isidentifier():
             with suppress(AttributeError):  # the script no longer has that module
-                value = (
-                    saved.numpy().copy() if is_array else saved.to(getattr(now.get(path), "device", None), copy=True)
-                )
+                device = getattr(now.get(path), "device", None)
+                value = saved.numpy().copy() if is_array else saved.to(device, copy=True)
                 setattr(reduce(getattr, inner, objects[name]), key, value)
-
-
-def policy_of(objects: Mapping[str, Any], step: int) -> dict[str, Any]:
-    """The part of the state that best.pt holds and a warm start takes."""
-    return state_of({name: objects[name] for name in ("agent", "scaler") if name in objects}, step)
 
 
 def load_state(objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
@@ -111,12 +100,6 @@ def flush_denormals(objects: Mapping[str, Any]) -> None:
         for state in optimizer.state.values() if isinstance(optimizer, torch.optim.Optimizer) else ():
             for name in state.keys() & {"exp_avg", "exp_avg_sq"}:
                 state[name].copy_(state[name].hardshrink(1e-30))
-
-
-def _finite(state: Any) -> bool:
-    if isinstance(state, dict):
-        return all(map(_finite, state.values()))
-    return not isinstance(state, torch.Tensor) or bool(state.isfinite().all())
 
 
 def bookmark(objects: Mapping[str, Any], statistics: list[RunningStats], device: torch.device) -> Callable[[], None]:

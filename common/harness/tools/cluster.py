@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -89,17 +90,6 @@ def _on_ray(player_class: Any, args: Any) -> Iterator[tuple[int, _Call]]:
 
 
 @contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
-
-
-@contextmanager
 def ray_session(address: str, cpus: int) -> Iterator[Any]:
     """The `ray` module, connected. `local` starts an instance with `cpus` cores that lasts as long as the block."""
     settings, options = {"RAY_USAGE_STATS_ENABLED": "0"}, {}
@@ -109,22 +99,18 @@ def ray_session(address: str, cpus: int) -> Iterator[Any]:
         dead_end = {"http_proxy": "http://127.0.0.1:9", "no_proxy": "127.0.0.1,localhost"}
         settings |= dead_end | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         workers = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in dead_end}
-        workers["PYTHONPATH"] = os.pathsep.join(
-            [str(Path(__file__).resolve().parents[3]), os.environ.get("PYTHONPATH", "")]
-        )
+        workers["PYTHONPATH"] = f"{Path(__file__).resolve().parents[3]}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"
         options = dict(num_cpus=cpus, num_gpus=0, include_dashboard=False, runtime_env={"env_vars": workers})
     elif address != "auto":
         try:  # Ray itself would retry for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         except (OSError, ValueError, OverflowError) as error:
-            raise UsageError(
-                f"no Ray at {address} ({error}): give local, auto, or `ray start --head`'s HOST:PORT"
-            ) from None
+            raise UsageError(f"no Ray at {address} ({error}): give local, auto, or the head's HOST:PORT") from None
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # Ray installs a handler of its own
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-        with _environment(settings):
+        with patch.dict(os.environ, settings):
             ray = import_extra("ray", "ray")
             if ray.is_initialized():
                 raise UsageError("this process is already connected to Ray: call ray.shutdown() first")

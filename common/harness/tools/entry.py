@@ -1,5 +1,6 @@
 """The ways into a script besides `train`: its command line, a saved agent, and --play."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -7,22 +8,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from common.harness.device import pick_device
 from common.harness.envs.making import make_env
+from common.harness.envs.rendering import check_rendering
 from common.harness.envs.spaces import Sizes
-from common.harness.errors import UsageError, exit_status, in_notebook
+from common.harness.errors import UsageError, exit_status, in_notebook, say
+from common.harness.files import atomic, require_new_file, require_writable
 from common.harness.flags import RunArgs, note_idle, parse
-from common.harness.runs.checkpoint import load_checkpoint, load_weights
+from common.harness.runs.checkpoint import checkpoint_path, load_checkpoint, load_weights
+from common.harness.runs.evaluation import Policy, episodes_of
+from common.harness.runs.journal import score, success_rate
 from common.harness.runs.record import note_other_code, script_of
 from common.harness.runs.saved_flags import resolve, restore
 from common.harness.runs.state import load_loose
-from common.harness.runs.upgrade import upgrade
 from common.harness.seeds import seeded
 from common.harness.tools.export import export
-from common.harness.tools.play import play_episodes
+from common.logger import one_line
 
+_COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated", "episode")
 _Args = TypeVar("_Args", bound=RunArgs)
 _Agent = TypeVar("_Agent", bound=torch.nn.Module)
 
@@ -44,7 +50,7 @@ def load_agent(
     agent_class: Callable[[Sizes, _Args], _Agent], args_class: type[_Args], algorithm: str, folder: str | Path
 ) -> _Agent:
     """The agent of a run folder or checkpoint file, on the CPU."""
-    checkpoint = upgrade(load_checkpoint(folder, algorithm))
+    checkpoint = load_checkpoint(folder, algorithm)
     agent = agent_class(Sizes(**checkpoint["sizes"]), restore(args_class, checkpoint["args"]))
     load_weights(agent, checkpoint["state"]["agent"])
     load_loose({"agent": agent}, checkpoint["state"])
@@ -58,19 +64,46 @@ def play_run(load: Callable[[str, torch.device], Any], args: RunArgs, algorithm:
     device = torch.device("cpu") if args.export else pick_device(args)
     with seeded(args.seed, device, args.threads):
         agent = load(str(args.play), device)
-        if args.export:
-            playing = ("episodes", "stochastic", "save_trajectories", "render", "capture_video", "env_*")
-            note_idle(args, "with --export, which plays nothing", *playing)
-            export(agent, Path(args.export), agent.sizes.layout or _layout(args))
-            return []
-        if agent.sizes.discrete and "masked" not in args.known.sizes:
-            with make_env(args, agent.sizes.image) as env:
-                agent.sizes = replace(agent.sizes, masked=env.sizes.masked)
-        return play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)
+        if not args.export:
+            if agent.sizes.discrete and "masked" not in args.known.sizes:
+                with make_env(args, agent.sizes.image) as env:
+                    agent.sizes = replace(agent.sizes, masked=env.sizes.masked)
+            return _play_episodes(partial(agent.act, stochastic=args.stochastic), agent.sizes, args)
+        playing = ("episodes", "stochastic", "save_trajectories", "render", "capture_video", "env_*")
+        note_idle(args, "with --export, which plays nothing", *playing)
+        if not agent.sizes.layout:  # the run has not saved it, but the environment may be at hand
+            with suppress(UsageError), make_env(args) as env:
+                agent.sizes = replace(agent.sizes, layout=env.sizes.layout)
+        export(agent, Path(args.export))
+        return []
 
 
-def _layout(args: RunArgs) -> tuple[Any, ...]:
-    """For a run that has not saved it, from the environment, if that is at hand."""
-    with suppress(UsageError), make_env(args) as env:
-        return env.sizes.layout
-    return ()
+def _play_episodes(policy: Policy, sizes: Sizes, args: RunArgs) -> list[float]:
+    """--play: print each episode and a summary, and save what the flags ask for."""
+    target = Path(args.save_trajectories or "")
+    if args.save_trajectories:
+        require_new_file(target, "--save-trajectories", ".npz")
+    check_rendering(args)
+    videos = checkpoint_path(str(args.play)).parent / "videos/play"
+    if args.capture_video:
+        require_writable(videos.parent, "--capture-video")
+    returns: list[float] = []
+    infos: list[dict[str, float]] = []
+    steps: list[tuple[Any, ...]] = []
+    for total, length, info in episodes_of(policy, sizes, args, videos, steps if args.save_trajectories else None):
+        more = "".join(f" {one_line(key)}={value:g}" for key, value in info.items())
+        say(f"episode={len(returns)} return={score(total, '.2f')} length={length}{more}", sys.stdout)
+        returns.append(total)
+        infos.append(info)
+    if args.save_trajectories:
+        arrays: dict[str, Any] = dict(zip(_COLUMNS, map(np.array, zip(*steps, strict=True)), strict=True))
+        try:
+            with atomic(target) as file:
+                np.savez_compressed(file, **arrays)
+        except OSError as error:
+            raise UsageError(f"cannot write {target} ({error.strerror}): make room, or choose another path") from None
+    if (rate := success_rate([info.get("is_success") for info in infos])) is not None:
+        say(f"success_rate={rate:.2f}", sys.stdout)
+    mean, std = (score(float(summary(returns)), ".2f") for summary in (np.mean, np.std))
+    say(f"mean_return={mean} std_return={std} episodes={len(returns)}", sys.stdout)
+    return returns

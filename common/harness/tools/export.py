@@ -39,7 +39,7 @@ class _Policy(torch.nn.Module):
         return actions if len(self.sizes.narrow) else actions.float()
 
 
-def export(agent: Any, path: Path, layout: tuple[tuple[str, int, int, str], ...]) -> None:
+def export(agent: Any, path: Path) -> None:
     require_new_file(path, "--export", ".pt2", ".onnx")
     if path.suffix == ".onnx":
         import_extra("onnxscript", "onnx")
@@ -57,19 +57,20 @@ def export(agent: Any, path: Path, layout: tuple[tuple[str, int, int, str], ...]
     tolerance = 0 if sizes.discrete else 1e-4 * sizes.middle_and_radius[1]
     if not np.allclose(program.module()(*example), expected, rtol=1e-6 if sizes.discrete else 1e-5, atol=tolerance):
         raise UsageError("this script's `for_export` and `act` give different actions: make the same change in both")
-    text = json.dumps([dict(zip(("key", "start", "stop", "encoding"), part, strict=True)) for part in layout])
+    text = json.dumps([dict(zip(("key", "start", "stop", "encoding"), part, strict=True)) for part in sizes.layout])
     try:
-        content = _as_pt2(program, text) if path.suffix == ".pt2" else _as_onnx(program, list(inputs), text)
-        with atomic(path) as file:  # from memory: torch's own writer aborts the process on a full disk
-            file.write(content)
+        content = io.BytesIO()  # torch's own writer aborts the process on a full disk
+        if path.suffix == ".pt2":
+            torch.export.save(program, content, extra_files={"layout": text})
+        else:
+            content.write(_as_onnx(program, list(inputs), text))
+        with atomic(path) as file:
+            file.write(content.getvalue())
     except (OSError, RuntimeError) as error:
         raise UsageError(f"cannot export to {path}: {first_line(error)}") from None
-    takes = (
-        f"`{name}`, {array.dtype} of shape (batch, {str(list(array.shape[1:]))[1:-1]})"
-        for name, array in inputs.items()
-    )
+    takes = (f"`{k}`, {v.dtype} of shape (batch, {str(list(v.shape[1:]))[1:-1]})" for k, v in inputs.items())
     say(f"Exported to {path}. It takes {', and '.join(takes)}.")
-    for key, start, stop, encoding in () if sizes.image else layout:
+    for key, start, stop, encoding in () if sizes.image else sizes.layout:
         say(f"  [{start}:{stop}] {key}, {encoding}")
 
 
@@ -106,11 +107,6 @@ def _movable(policy: _Policy, example: tuple[Tensor, ...]) -> torch.export.Expor
             node.target, node.args = torch.ops.aten.to.dtype, (node.args[0], *node.args[2:])
     program.graph_module.recompile()
     return program
-
-
-def _as_pt2(program: torch.export.ExportedProgram, layout: str) -> bytes:
-    torch.export.save(program, content := io.BytesIO(), extra_files={"layout": layout})
-    return content.getvalue()
 
 
 def _as_onnx(program: torch.export.ExportedProgram, inputs: list[str], layout: str) -> bytes:

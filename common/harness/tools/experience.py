@@ -1,27 +1,50 @@
-"""Reading an experience log, also after pandas or a spreadsheet has saved it; or saved trajectories."""
+"""The experience log: writing it, and reading it back, also after pandas or a spreadsheet has saved it."""
 
 import csv
 import fileinput
 import itertools
 import json
+import math
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from common.harness.envs.spaces import Sizes
+from common.harness.envs.vector import Step
 from common.harness.errors import UsageError, say
+from common.harness.runs.run import Run
 
 _BLOCK = 4096  # rows in memory at a time
 _WORDS = {"true": "1", "false": "0", "": "nan", "na": "nan"}
 _SCALARS = ("r", "d")
 _ARRAYS = {"o": "observations", "a": "actions", "r": "rewards", "o2": "next_observations", "d": "terminated"}
+
+
+class ExperienceLog:
+    def __init__(self, run: Run, steps_per_epoch: int) -> None:
+        self._run, self._steps_per_epoch = run, steps_per_epoch
+
+    def write(self, arrays: Mapping[Any, Any], step: Step, last: Mapping[Any, Any] | None = None) -> None:
+        """Append the environments' last step. A row has its number, the `arrays`, how it ended, and then `last`."""
+        run, envs = self._run, np.arange(len(step.reward))
+        numbers = run.step - len(envs) + envs
+        columns: dict[Any, Any] = {"Epoch": numbers // self._steps_per_epoch, "Step": numbers}
+        columns |= {key: array for key, array in arrays.items() if key != "d"}
+        for key in ("o", "o2"):  # nine digits where they are enough
+            single = columns[key].astype(np.float32)
+            columns[key] = single if (single == columns[key]).all() else columns[key]
+        columns |= {"d": step.terminated, "Time": run.seconds, "truncated": step.truncated, "env": envs, **(last or {})}
+        if numbers[0] == 0:
+            row_bytes = 11 * (sum(map(np.size, columns.values())) // len(envs)) - 30
+            megabytes = math.ceil(row_bytes * run.budget / 1e6)
+            say(f"experiences_log.txt will grow to about {megabytes:,} MB; --no-log-experiences drops it.")
+        run.write("experiences_log.txt", columns)
 
 
 def read_experiences(
@@ -70,7 +93,7 @@ def _trajectories(path: Path, widths: dict[str, int], sizes: Sizes, optional: tu
             if not count or values.shape[:1] != (count,) or values.size != count * width or images:
                 raise ValueError(f"`{name}` has shape {values.shape}, and this run needs ({count or 'steps'}, {width})")
             columns[key] = _narrowed(key, values.reshape(count, width).astype(float))
-            _require_valid(key, columns[key], sizes, optional, lambda row, _, name=name: f"row {row} of `{name}`")
+            _require_valid(key, columns[key], sizes, optional, [f"row {n} of `{name}`" for n in range(count)])
     say(f"Prefilled {count:,} transitions.")
     return columns
 
@@ -87,7 +110,7 @@ def _narrowed(key: str, values: np.ndarray) -> np.ndarray:
 
 
 def _require_valid(
-    key: str, values: np.ndarray, sizes: Sizes, optional: tuple[str, ...], where: Callable[..., str]
+    key: str, values: np.ndarray, sizes: Sizes, optional: tuple[str, ...], rows: list[str], names: Sequence[str] = ()
 ) -> None:
     good, expected = np.isfinite(values) | (np.isnan(values) & (key in optional)), "a finite number"
     if key == "d":
@@ -96,7 +119,8 @@ def _require_valid(
         slack = 1e-3 * np.subtract(sizes.high, sizes.low) + 1e-6 * np.abs(sizes.high)  # for rounded copies
         good, expected = (values >= sizes.low - slack) & (values <= sizes.high + slack), "inside the bounds"
     for row, column in np.argwhere(~good)[:1]:
-        raise ValueError(f"{where(row, column)}: {values[row, column]} is not {expected}. Mend it, or use another log")
+        where = f"{rows[row]}, column {names[column]}" if names else rows[row]
+        raise ValueError(f"{where}: {values[row, column]} is not {expected}. Mend it, or use another log")
 
 
 def _lines(text: IO[str], limit: int, own: bool) -> Iterator[tuple[int, str]]:
@@ -121,16 +145,12 @@ def _blocks(
         columns = {key: np.full((len(block), width), np.nan, np.float32) for key, width in widths.items()}
         for key, group in wanted.items():
             columns[key] = _narrowed(key, table[:, [names.index(name) for name in group]])
-            _require_valid(key, columns[key], sizes, optional, partial(_cell, block, group))
+            _require_valid(key, columns[key], sizes, optional, [f"line {number}" for number, _ in block], group)
         count += len(block)
         yield columns
     if not count:
         raise ValueError("it has a header but no transitions")
     say(f"Prefilled {count:,} transitions.")
-
-
-def _cell(block: list[tuple[int, list[float]]], names: list[str], row: int, column: int) -> str:
-    return f"line {block[row][0]}, column {names[column]}"
 
 
 def _find_header(lines: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
@@ -167,11 +187,7 @@ def _rows(
 ) -> Iterator[tuple[int, list[float]]]:
     for number, line in lines:
         text = line.rstrip("\n")
-        cells = (
-            next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
-            if '"' in text
-            else text.split(delimiter)
-        )
+        cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=delimiter == " "), [])
         if not text.strip(delimiter + ' "\x1a'):
             continue
         if text == line and (len(cells) < len(header) or not cells[max(places)]):
