@@ -66,7 +66,7 @@ class Args(harness.VectorArgs):
     # Wasserstein penalty
     wasserstein: Literal["dual", "exact", "off"] = "dual"
     """the penalty W: estimated by its random-feature dual, in closed form, or absent"""
-    wasserstein_coef: NonNegative = 1.0
+    wasserstein_coef: NonNegative = 0.1
     """c_W, the weight of W"""
     num_action_samples: Annotated[Count, AtMost(10_000)] = 4
     """M, the actions sampled in each state"""

@@ -69,7 +69,8 @@ class RunningStats(torch.nn.Module):
         return unit(self.var) if self.count else np.full_like(self.var, np.inf)
 
     def normalize(self, values: np.ndarray, clip: float = 10.0) -> np.ndarray:
-        return ((values - self.mean) / self.std).clip(-clip, clip).astype(np.float32)
+        scaled = (values - self.mean) / self.std
+        return np.minimum(np.maximum(scaled, -clip), clip).astype(np.float32)  # `clip` takes thrice as long
 
     def normalize_tensor(self, values: Tensor, clip: float = 10.0) -> Tensor:
         return ((values.double() - torch.tensor(self.mean)) / torch.tensor(self.std)).clip(-clip, clip).float()
@@ -94,7 +95,7 @@ class RewardScaler(torch.nn.Module):
         returns = np.empty_like(rewards)
         for step in range(len(rewards)):
             returns[step] = self.gamma * self.returns + rewards[step]
-            self.returns = returns[step] * ~done[step]
+            self.returns[:] = returns[step] * ~done[step]
         self.stats.update(returns.ravel())
         scaled = rewards / self.stats.std
         return scaled.clip(-self.clip, self.clip) if self.clip else scaled

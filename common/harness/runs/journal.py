@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, SupportsFloat
 
@@ -21,9 +21,9 @@ with warnings.catch_warnings(action="ignore"):  # in a notebook without ipywidge
     from tqdm.auto import tqdm
 
 
-def success_rate(outcomes: Collection[float | None]) -> float | None:
+def success_rate(outcomes: Sequence[float | None]) -> float | None:
     """Of episodes' `is_success`. One that does not report it has failed, unless none does."""
-    if all(outcome is None for outcome in outcomes):
+    if outcomes.count(None) == len(outcomes):
         return None
     return sum(map(bool, outcomes)) / len(outcomes)
 
@@ -106,13 +106,13 @@ class Journal:
         self.progress.bar.close()
         self.logger.close(failed)
 
-    def episodes(self, episodes: Iterable[Episode], now: int) -> None:
-        for episode in episodes:
-            step, env, total, length, info = episode
+    def episodes(self, episodes: Sequence[Episode], now: int) -> None:
+        if episodes:
+            columns = dict(zip(("step", "env", "return", "length"), zip(*episodes, strict=True), strict=False))
+            self.logger.rows("episodes.tsv", columns | {"seconds": self.seconds})
+        for step, _, total, length, info in episodes:
             self.progress.returns.append(total)
             self.successes.append(info.get("is_success"))
-            row = {"step": step, "env": env, "return": total, "length": length, "seconds": self.seconds}
-            self.logger.rows("episodes.tsv", row)
             values = {"charts/episodic_return": total, "charts/episodic_length": length}
             values |= {f"info/{key}": info[key] for key in self._args.log_info if key in info}
             if (rate := success_rate(self.successes)) is not None:
