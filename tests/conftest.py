@@ -1,5 +1,6 @@
 import gc
 import signal
+import sys
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ def _isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     say_once.cache_clear()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # `nohup` and `&` hand these two down as ignored
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
     yield
     toy_envs.hooks.clear()
 
@@ -23,6 +25,8 @@ def _isolated(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
 
 
 def pytest_collection_finish():

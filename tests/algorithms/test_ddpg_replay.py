@@ -112,7 +112,7 @@ def test_in_distribution_mode_warm_up_actions_come_from_the_stored_heads():
         critic_input="distribution",
         num_envs=50,
         total_timesteps=1000,
-        learning_starts=1000,
+        learning_starts=996,
         eval_every=0,
         checkpoint_every=0,
     )
@@ -156,13 +156,13 @@ def test_the_exploration_lasts_and_has_the_heads_that_are_stored():
     args, obs = ddpg.Args(hidden_size=8, noise_correlation=0.7), torch.randn(1, 3).expand(50_000, -1)
     agent, noise = (
         ddpg.Agent(Sizes((3,), 2, low=(-1, -1), high=(1, 1)), args),
-        ddpg.OrnsteinUhlenbeck((50_000, 2), args),
+        ddpg.OrnsteinUhlenbeck(50_000, 2),
     )
     agent.actor.network[4].bias.data[4] = 1  # β
     steps = []
     for _ in range(3):
-        steps.append(ddpg.explore(agent, noise, obs))
-        noise.end_step(np.zeros(len(obs), bool))
+        steps.append(ddpg.explore(agent, noise.value, obs))
+        noise.advance(0.7, np.zeros(len(obs), bool))
     _, earlier, later = steps
     torch.testing.assert_close(later["a"].atanh().mean(0), later["a_mu"][0], atol=5e-3, rtol=0)
     expected = np.kron([[1, 0.7], [0.7, 1]], covariance(later["a_alpha"][:1], later["a_beta"][:1])[0])

@@ -79,7 +79,7 @@ def test_selection_keeps_the_champion_and_gives_ties_to_children():
 
 def test_one_lucky_episode_does_not_make_a_champion():
     args = ga.Args(num_parents=3, num_children=1, num_leaders=2, leader_episodes=1)
-    agent = ga.Agent(Sizes((2,), 2, True), args)
+    agent = ga.Agent(Sizes((2,), 2, True, choices=(2,)), args)
     agent.fitness, agent.plays, veteran = np.array([8.0, 20, 1]), np.array([9, 1, 1]), agent.genomes[0]
     outcomes = [ga.Outcome(score, 1, {"return": score}, 0, None) for score in (0.0, 8.0, 2.0)]
     ga.next_generation(agent, ga.plan(0, 0, args), outcomes, args)
@@ -90,7 +90,7 @@ def test_one_lucky_episode_does_not_make_a_champion():
 def test_a_whole_generation_worked_out():
     """Parent 0 has 30 episodes at 4, of which 20 count; parent 1 has 1 at 9; parent 2 has never played."""
     args = ga.Args(num_parents=3, num_children=2, child_episodes=2, num_leaders=2, leader_episodes=2)
-    agent, tasks = ga.Agent(Sizes((2,), 2, True), args), ga.plan(0, 0, args)
+    agent, tasks = ga.Agent(Sizes((2,), 2, True, choices=(2,)), args), ga.plan(0, 0, args)
     agent.fitness, agent.plays, parents = np.array([4.0, 9, 0]), np.array([30, 1, 0]), agent.genomes
     scores = [-30.0, -20, -16, -14, 14, 16, 5, 7]  # two episodes each: child 0, child 1, leader 0, leader 1
     ga.next_generation(agent, tasks, [ga.Outcome(s, 1, {"return": s}, 0, None) for s in scores], args)
@@ -103,7 +103,7 @@ def test_a_whole_generation_worked_out():
 @pytest.mark.parametrize("policy", ["linear", "mlp"])
 @pytest.mark.parametrize("obs_shape", [(11,), (2, 40, 36)])
 def test_the_batched_pass_is_one_network_at_a_time(policy, obs_shape):
-    agent = ga.Agent(Sizes(obs_shape, 3, True), ga.Args(policy=policy, num_parents=7))
+    agent = ga.Agent(Sizes(obs_shape, 3, True, choices=(3,)), ga.Args(policy=policy, num_parents=7))
     obs = torch.randint(256, (7, *obs_shape), dtype=torch.uint8) if len(obs_shape) == 3 else torch.randn(7, 11)
     obs = obs / 255 if len(obs_shape) == 3 else obs
     together = ga.forward(ga.unpack(agent.genomes, agent.shapes), obs)
@@ -124,7 +124,7 @@ def test_the_batched_pass_is_one_network_at_a_time(policy, obs_shape):
 
 def test_the_rate_of_random_actions_is_epsilon():
     generators, outputs = [np.random.default_rng(0)] * 20_000, np.zeros((20_000, 4), np.float32)
-    discrete = ga.Agent(Sizes((1,), 4, True), ga.Args()).choose(outputs[:, None], 0.3, generators)
+    discrete = ga.Agent(Sizes((1,), 4, True, choices=(4,)), ga.Args()).choose(outputs[:, None], 0.3, generators)
     assert np.bincount(discrete) / 20_000 == pytest.approx([0.775, 0.075, 0.075, 0.075], abs=0.01)
     box = ga.Agent(Sizes((1,), 2, low=(-1, 10), high=(1, 20)), ga.Args(action_noise=0)).choose(
         outputs[:, :2], 0.3, generators
@@ -132,7 +132,9 @@ def test_the_rate_of_random_actions_is_epsilon():
     assert (box[:, 1] != 15).mean() == pytest.approx(0.3, abs=0.01)
     assert (*box.min(0), *box.max(0)) == pytest.approx((-1, 10, 1, 20), abs=0.02)
     args = ga.Args(start_e=0.5, end_e=0.1, exploration_fraction=0.5, total_timesteps=100)
-    assert [ga.epsilon_at(step, Sizes((1,), 4, True), args) for step in (0, 25, 90)] == pytest.approx([0.5, 0.3, 0.1])
+    assert [ga.epsilon_at(step, Sizes((1,), 4, True, choices=(4,)), args) for step in (0, 25, 90)] == pytest.approx(
+        [0.5, 0.3, 0.1]
+    )
 
 
 def test_both_fitness_rules_and_the_novelty():
@@ -146,7 +148,7 @@ def test_both_fitness_rules_and_the_novelty():
 
 def test_short_and_long_episodes_count_equally_and_the_statistics_see_every_step():
     args = ga.Args(num_parents=2, num_children=1, child_episodes=2, num_leaders=1, leader_episodes=1)
-    agent, seen = ga.Agent(Sizes((2,), 2, True), args), np.random.default_rng(0).normal(5, 3, (108, 2))
+    agent, seen = ga.Agent(Sizes((2,), 2, True, choices=(2,)), args), np.random.default_rng(0).normal(5, 3, (108, 2))
     outcomes = [ga.score(np.ones(len(part)), moments(part), 0, args) for part in np.split(seen, [1, 101])]
     ga.next_generation(agent, ga.plan(0, 0, args), outcomes, args)
     assert agent.fitness.tolist() == [7, 50.5]
@@ -160,7 +162,7 @@ def merge(agent, seen):
 @pytest.mark.parametrize("policy", ["linear", "mlp"])
 def test_a_merge_changes_no_genomes_action(policy):
     """The third input is constant, and the fourth is in tiny units."""
-    agent, generator = ga.Agent(Sizes((4,), 3, True), ga.Args(policy=policy)), np.random.default_rng(0)
+    agent, generator = ga.Agent(Sizes((4,), 3, True, choices=(3,)), ga.Args(policy=policy)), np.random.default_rng(0)
     obs = generator.uniform([-1, 0, 2, 0], [1, 1, 2, 1e-3], (10, 4))
     merge(agent, generator.normal([0, 0, 2, 0], [1, 1, 0, 1e-3], (50, 4)))
     agent.genomes = torch.randn_like(agent.genomes) / 3
@@ -172,7 +174,7 @@ def test_a_merge_changes_no_genomes_action(policy):
 
 
 def test_an_input_beyond_the_clip_does_not_blow_up_the_genomes():
-    agent = ga.Agent(Sizes((2,), 3, True), ga.Args())
+    agent = ga.Agent(Sizes((2,), 3, True, choices=(3,)), ga.Args())
     merge(agent, np.random.default_rng(0).normal([3000, 0], [1000, 0], (50, 2)))
     agent.genomes = torch.randn_like(agent.genomes)
     merge(agent, np.random.default_rng(0).normal([3000, 0], [1000, 1e4], (50, 2)))  # the constant starts to move
@@ -182,7 +184,7 @@ def test_an_input_beyond_the_clip_does_not_blow_up_the_genomes():
 @pytest.mark.parametrize(("replays", "keeps"), [([13.0, 11], False), ([13.0, 1500], True)])
 def test_a_champion_that_fails_its_replays_loses_its_place(replays, keeps):
     args = ga.Args(num_parents=2, num_children=1, num_leaders=2, leader_episodes=2)
-    agent = ga.Agent(Sizes((2,), 2, True), args)
+    agent = ga.Agent(Sizes((2,), 2, True, choices=(2,)), args)
     agent.fitness, agent.plays, champion = np.array([1534.0, 900]), np.array([23, 9]), agent.genomes[0]
     outcomes = [ga.Outcome(score, 1, {"return": score}, 0, None) for score in (100.0, *replays, 900.0, 900.0)]
     ga.next_generation(agent, ga.plan(0, 0, args), outcomes, args)
@@ -258,6 +260,7 @@ def cluster():
         head.communicate(timeout=120)
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 @pytest.mark.parametrize("kill", [False, True])
 def test_two_workers_on_a_cluster_from_a_copy_that_they_lack(cluster, kill, tmp_path):

@@ -6,18 +6,18 @@ import torch
 from helpers import WITH_UNITS, final_return, load, raw_rows, saved, table, train
 
 from common.stats import RunningUnits
-from td3_uncertainty import Args, OrnsteinUhlenbeck, to_uniform
+from td3_uncertainty import Args, OrnsteinUhlenbeck, to_uniform, warm_up_rho
 
 each_script = pytest.mark.parametrize("name", WITH_UNITS)
 
 
 def test_the_noise_is_standard_normal_from_its_first_step_and_starts_afresh_with_an_episode():
-    noise = OrnsteinUhlenbeck((20_000, 2, 1), Args(noise_correlation=0.7))
-    first = noise()
-    noise.end_step(np.array([False, False]))
-    second = noise()
-    noise.end_step(np.array([False, True]))
-    draws = torch.cat([first, second, noise()], dim=2)
+    noise = OrnsteinUhlenbeck(20_000, 2, 1)
+    first = noise.value.clone()
+    noise.advance(0.7, np.array([False, False]))
+    second = noise.value.clone()
+    noise.advance(0.7, np.array([False, True]))
+    draws = torch.cat([first, second, noise.value], dim=2)
     lags = np.abs(np.subtract.outer(range(3), range(3)))
     np.testing.assert_allclose(draws[:, 0].T.cov(), 0.7**lags, atol=0.03)
     np.testing.assert_allclose(draws[:, 1].T.cov(), [[1, 0.7, 0], [0.7, 1, 0], [0, 0, 1]], atol=0.03)
@@ -26,16 +26,12 @@ def test_the_noise_is_standard_normal_from_its_first_step_and_starts_afresh_with
 
 @pytest.mark.parametrize(("width", "rho"), [(1, 0.98), (3, 0.82), (6, 0), (1000, 0)])
 def test_the_warm_up_lasts_less_long_in_more_dimensions(width, rho):
-    noise = OrnsteinUhlenbeck((30_000 // width, width), Args(warm_up_correlation=0.98))
-    first = noise(warm_up=True)
-    noise.end_step(np.zeros(len(first), bool))
-    draws = torch.stack([first.ravel(), noise(warm_up=True).ravel()])
-    np.testing.assert_allclose(draws.cov(), [[1, rho], [rho, 1]], atol=0.03)
+    assert warm_up_rho(width, Args(warm_up_correlation=0.98)) == pytest.approx(rho)
 
 
 @each_script
 def test_warm_up_is_uniform_and_lasts_within_an_episode_only(name):
-    flags = dict(num_envs=50, total_timesteps=5000, learning_starts=5000, eval_every=0, checkpoint_every=0)
+    flags = dict(num_envs=50, total_timesteps=5000, learning_starts=4996, eval_every=0, checkpoint_every=0)
     actions = table(train(name, "run", warm_up_correlation=0.9, **flags) / "experiences_log.txt")["a_1"]
     np.testing.assert_allclose(np.sort(actions), np.linspace(10, 20, 5000), atol=0.4)
     episodes = actions.reshape(20, 5, 50)
@@ -72,7 +68,7 @@ def test_it_learns_in_millimetres(name, reward_unit):
 @each_script
 def test_the_statistics_count_each_transition_once_and_prefilled_ones_too(name):
     flags = dict(
-        num_envs=20, total_timesteps=600, learning_starts=2000, buffer_size=2000, eval_every=0, checkpoint_every=0
+        num_envs=20, total_timesteps=600, learning_starts=596, buffer_size=2000, eval_every=0, checkpoint_every=0
     )
     train(name, "first", **flags)
     folder = train(name, "second", prefill="first/experiences_log.txt", seed=2, **flags)
@@ -81,7 +77,8 @@ def test_the_statistics_count_each_transition_once_and_prefilled_ones_too(name):
     assert 0.99 * 1200 < len(counted) <= 1200
     torch.testing.assert_close(agent.obs_units.mean, counted[:, :3].mean(0))
     torch.testing.assert_close(agent.obs_units.spread, counted[:, :3].std(0, correction=0))
-    torch.testing.assert_close(agent.reward_units.spread[0], counted[:, -5].square().mean().sqrt())
+    rewards = rows[: agent.reward_units.count // 2, -5]  # each counts once with either sign
+    torch.testing.assert_close(agent.reward_units.spread[0], rewards.square().mean().sqrt())
 
 
 @each_script

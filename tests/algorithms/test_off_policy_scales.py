@@ -16,12 +16,13 @@ BOOM |= dict(eval_every=0, checkpoint_every=0, snapshot_every=1000, log_experien
 
 @pytest.mark.parametrize(("name", "unit"), list(zip(WITH_UNITS, [1e-20, 1e-6], strict=True)))
 def test_no_sampled_reward_is_far_outside_its_unit(name, unit, monkeypatch):
-    """The jump comes when a step adds under 1% of the rows, and the units would otherwise wait."""
+    """The scale doubles at each step after the jump. Until it has caught up, rewards are bounded by √count."""
     batches = spy(monkeypatch, load(name), "normalize")
-    flags = dict(num_envs=8, learning_starts=1000, total_timesteps=1600, updates_per_step=0.125)
+    flags = dict(num_envs=8, learning_starts=1000, total_timesteps=2000, updates_per_step=0.125)
     folder = train(name, "run", dict(unit=unit, quiet=150), **BOOM | flags)
-    assert 5 < max(batch.rewards.abs().max() for _, batch in batches) < 20
-    assert max(loss for _, loss in scalars(folder)["losses/qf1_loss"]) < 100
+    largest = [batch.rewards.abs().max() for _, batch in batches]
+    assert 5 < max(largest) <= (2 * 2000) ** 0.5 and max(largest[-10:]) < 10
+    assert scalars(folder)["losses/qf1_loss"][-1][1] < 10
 
 
 @each_script
@@ -34,9 +35,9 @@ def test_loading_a_log_changes_neither_the_values_nor_the_actions_of_a_loaded_ag
         values = critic(torch.cat([agent.observe(obs), torch.zeros(2, 2)], 1)) * agent.reward_units.spread
         return values.detach(), torch.tensor(agent.act(obs))
 
-    flags = dict(total_timesteps=600, learning_starts=600, num_envs=20, buffer_size=999, episodes=0, checkpoint_every=0)
+    flags = dict(total_timesteps=600, learning_starts=596, num_envs=20, buffer_size=999, episodes=0, checkpoint_every=0)
     train(name, "source", **flags), train(name, "logged", other, **flags)
-    more = dict(total_timesteps=2, learning_starts=9999, episodes=0)
+    more = dict(total_timesteps=2, learning_rate=1e-12, episodes=0)
     train(name, "run", init_from="source", prefill=shutil.copy("logged/experiences_log.txt", "log.txt"), **more)
     torch.testing.assert_close(values_and_actions("run"), values_and_actions("source"), atol=1e-5, rtol=1e-4)
 
@@ -53,7 +54,7 @@ def test_the_mean_follows_a_shift_that_is_small_beside_it(level, shift):
 @pytest.mark.parametrize(("name", "side"), [("td3_uncertainty", -1), ("ddpg_replay", 1), ("plain_td3", 1)])
 def test_an_actor_returns_from_a_saturated_start(name, side, monkeypatch):
     boom = {flag: value for flag, value in BOOM.items() if has(name, flag)}
-    start = train(name, "start", **boom | dict(total_timesteps=16)) / "checkpoint.pt"
+    start = train(name, "start", **boom | dict(total_timesteps=20)) / "checkpoint.pt"
     checkpoint = saved("start")
     checkpoint["state"]["agent"]["actor.network.4.bias" if name == "ddpg_replay" else "actor.4.bias"][0] = 12 * side
     torch.save(checkpoint, start)

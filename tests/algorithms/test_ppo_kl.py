@@ -15,10 +15,13 @@ from common.harness.envs.spaces import Sizes
 def test_distributions_against_torchs(script, kind):
     def reference(policy):
         if kind == "Categorical":
-            return distributions.Independent(distributions.Categorical(logits=policy), 1)
+            return distributions.Independent(distributions.Categorical(logits=policy.unflatten(1, (3, 4))), 1)
         return distributions.Independent(distributions.Normal(policy[:, :2], policy[:, 2:].exp()), 1)
 
-    ours, (old, new) = getattr(script, kind), torch.randn(2, 5, *[3] * (kind == "Categorical"), 4)
+    ours, (old, new) = script.Gaussian, torch.randn(2, 5, 4)
+    if kind == "Categorical":
+        ours = script.Categorical(Sizes((1,), 12, True, choices=(4, 4, 4)))
+        old, new = (ours(logits, None) for logits in torch.randn(2, 5, 12))
     actions = ours.sample(old)
     torch.testing.assert_close(ours.log_prob(new, actions), reference(new).log_prob(actions))
     torch.testing.assert_close(ours.entropy(new), reference(new).entropy())
@@ -34,11 +37,11 @@ def test_the_loss_of_four_samples(clip, surrogate):
     """From (0.5, 0.5) to (0.8, 0.2): ratios of 1.6 and 0.4, each with a positive and a negative advantage."""
 
     def agent(obs, masks):
-        return torch.tensor([[[0.8, 0.2]]] * 4).log(), torch.full((4,), 0.5)
+        return torch.tensor([[0.8, 0.2]] * 4).log(), torch.full((4,), 0.5)
 
-    agent.distribution = ppo_kl.Categorical
+    agent.distribution = ppo_kl.Categorical(Sizes((1,), 2, True, choices=(2,)))
     advantages = torch.tensor([1.0, -1, 2, -2])
-    actions, uniform = torch.tensor([[0], [0], [1], [1]]), torch.zeros(4, 1, 2)
+    actions, uniform = torch.tensor([[0], [0], [1], [1]]), torch.full((4, 2), 0.5).log()
     batch = ppo_kl.Batch(torch.zeros(4, 1), torch.zeros(4, 0), actions, uniform, torch.zeros(4), advantages, advantages)
     args = ppo_kl.Args(norm_adv=False, clip=clip, clip_coef=0.2, vf_coef=0.5, ent_coef=0.1)
     loss, _ = ppo_kl.ppo_loss(agent, batch, torch.arange(4), torch.tensor(0.3), args)

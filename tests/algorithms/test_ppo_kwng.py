@@ -78,10 +78,11 @@ def test_a_gaussians_natural_gradient_is_known():
 
 
 @pytest.mark.parametrize("float64", [False, True])
-def test_the_authors_direction_against_dense_matrices(float64):
+def test_the_authors_direction_against_dense_matrices(float64, monkeypatch):
+    chosen = spy(monkeypatch, k, "movable_coordinates")
     args, agent, theta, batch = problem(kwng_float64=float64, wasserstein="exact", max_grad_norm=0.3)
     draws, clip = next(k.draw_minibatches(batch, args)), torch.tensor(0.2)
-    (direction,), *_ = k.descent_directions(theta, agent, batch, draws, clip, torch.tensor(0.01), [], args)
+    (direction,), *_ = k.descent_directions(theta, agent, batch, draws, clip, torch.tensor(0.01), k.Metrics(), args)
 
     def outputs(weights):
         mean, std, values = agent.forward_with(weights, batch.obs[draws.rows])
@@ -89,7 +90,7 @@ def test_the_authors_direction_against_dense_matrices(float64):
         return k.objective(weights, agent, batch, draws, clip, args, 0)[0], z
 
     g, dz = (part.double() for part in torch.autograd.functional.jacobian(outputs, theta))
-    c = k.kernel_derivatives(outputs(theta)[1].double(), draws.coordinates, "mean")
+    c = k.kernel_derivatives(outputs(theta)[1].double(), chosen[0][1], "mean")
     gram, jacobian = torch.einsum("and,bnd->ab", c, c) / 16, torch.einsum("and,ndp->ap", c, dz) / 16
     information = jacobian.T @ torch.linalg.solve(gram + 1e-4 * gram.diag().mean() * torch.eye(5), jacobian)
     expected = torch.linalg.solve(information + 0.01 * torch.diag(information.diag().sqrt() + 1e-8), g)

@@ -17,6 +17,7 @@ import td3_uncertainty
 import trpo
 from common import harness
 from common.gae import gae
+from common.harness import Sizes
 from common.harness.envs.workers import shares
 from common.logger import Logger
 from common.stats import RunningStats
@@ -65,9 +66,12 @@ def test_the_natural_gradient_is_downhill_and_never_longer_than_g_over_epsilon(b
 
 
 @quick
-@given(st.sampled_from([ppo_kl.Gaussian, ppo_kl.Categorical]), small, seeds)
-def test_a_divergence_is_positive_but_for_equal_policies(distribution, width, seed):
-    old, new = normal(seed, 2, 5, *[2] * (distribution is ppo_kl.Categorical), 2 * width)
+@given(st.booleans(), small, seeds)
+def test_a_divergence_is_positive_but_for_equal_policies(discrete, width, seed):
+    distribution, (old, new) = ppo_kl.Gaussian, normal(seed, 2, 5, 2 * width + 2)
+    if discrete:
+        distribution = ppo_kl.Categorical(Sizes((1,), 2 * width + 2, True, choices=(2 * width, 2)))
+        old, new = distribution(old, None), distribution(new, None)
     assert (distribution.kl(old, new) > 0).all() and distribution.kl(old, old).abs().max() < 1e-12
 
 

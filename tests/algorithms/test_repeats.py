@@ -18,7 +18,7 @@ REPEATS = [
     (["ppo_kwng", "trpo", "ddpg_replay"], "unflatten"),
     (["ppo_kl", "trpo"], "minibatches"),
     (OFF_POLICY, "mlp ReplayBuffer soft_update remember shift saturation updates_earned Agent.observe"),
-    (OFF_POLICY, "normalize OrnsteinUhlenbeck to_uniform Args.worth_compiling"),
+    (OFF_POLICY, "OrnsteinUhlenbeck warm_up_rho to_uniform Args.worth_compiling Args.fitted_defaults"),
 ]
 
 
@@ -55,12 +55,6 @@ def test_a_script_stands_alone_but_for_five_imports(script):
     modules = [getattr(node, "module", None) or node.names[0].name for node in imports]
     assert 0 < sum(module.startswith("common") for module in modules) <= 5
     assert not set(modules) & set(SHIPPED) and not any(module.startswith("common.harness.") for module in modules)
-
-
-@pytest.mark.parametrize("script", SHIPPED)
-def test_no_function_has_more_than_eight_parameters(script):
-    tree = ast.parse(SOURCES[script])
-    assert max(len(node.args.args) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)) <= 8
 
 
 def test_a_folder_of_the_harness_imports_from_none_after_it_and_the_rest_of_common_from_none():

@@ -62,17 +62,21 @@ def test_a_rollouts_actions_come_from_its_stored_policy_on_normalised_observatio
 
 
 @pytest.mark.parametrize("name", WITH_UNITS)
-@pytest.mark.parametrize("spread", [0.07, 5.0])
-def test_plain_exploration_is_clipped_gaussian_noise(name, spread):
+def test_plain_exploration_is_clipped_gaussian_noise(name):
+    _, noise = explored(name, 0.07)
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 0.07), abs=0.003)
+    actions, _ = explored(name, 5.0)
+    assert (actions.min(), actions.max()) == (-1, 1)
+
+
+def explored(name, spread):
     script, obs = load(name), torch.zeros(20_000, 3)
     args = script.Args(exploration="gaussian", exploration_noise=spread, hidden_size=4, num_envs=len(obs))
     agent = script.Agent(SIZES, args)
     agent.obs_units.update(agent.obs_units.shift(obs.numpy()))
     if name == "ddpg_replay":
-        chosen = script.explore(agent, script.OrnsteinUhlenbeck((len(obs), 2), args), obs)
+        chosen = script.explore(agent, torch.randn(len(obs), 2), obs)
     else:
         chosen = script.Explorer(2, args).explore(agent, script.Posterior(agent, args), obs)
     actions = chosen["a"].numpy()
-    noise = actions - agent.act(obs.numpy())
-    assert np.abs(actions).max() == 1 or spread < 1
-    assert (noise.mean(), noise.std()) == pytest.approx((0, 0.07), abs=0.003) or spread > 1
+    return actions, actions - agent.act(obs.numpy())

@@ -45,3 +45,31 @@ def test_a_constant_has_no_variance_and_so_the_unit_1(constant):
     for count in (3, 7, 11):
         stats.update(np.full((count, 1), constant))
     assert stats.std == 1 and not stats.normalize(np.full((1, 1), constant)).any()
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_an_outlier_at_most_doubles_a_standard_deviation_even_in_the_first_batch(first):
+    data, stats = np.random.default_rng(0).normal(5, 2, (2, 200, 2)), RunningStats((2,))
+    data[0 if first else 1, 7, 0] = -99_999
+    for batch in data:
+        stats.update(batch)
+    assert 1.5 < stats.std[0] < 4.2 and abs(stats.mean[0] - 5) < 2.1
+    assert (stats.mean[1], stats.std[1]) == pytest.approx((data[..., 1].mean(), data[..., 1].std()))
+
+
+def test_a_scale_that_really_changes_by_a_million_is_followed_within_two_dozen_updates():
+    generator, stats, units = np.random.default_rng(0), RunningStats(), RunningUnits(1, centred=False)
+    scaler = RewardScaler(1, 0.5)
+    for scale in [1] * 5 + [1e6] * 24:
+        batch = scale * generator.normal(size=64)
+        stats.update(batch), units.update(batch), scaler.standardize(torch.tensor(batch))
+    assert all(3e5 < found < 1.2e6 for found in (stats.std, units.spread, scaler.advantage_var**0.5))
+
+
+def test_an_outlier_among_constant_rewards_sets_no_scale_and_is_bounded():
+    units = RunningUnits(1, centred=False)
+    for reward in [1.0] * 49 + [-1e6]:
+        units.update(np.array([reward]))
+    assert units.spread == pytest.approx(2, rel=0.01) and units(torch.tensor([-1e6, 1])).tolist() == pytest.approx(
+        [-10, 0.5], rel=0.01
+    )

@@ -26,7 +26,7 @@ def played(agent, posterior, obs, args, explorer=None):
     explorer = explorer or td3.Explorer(2, dataclasses.replace(args, num_envs=len(obs)))
     chosen = explorer.explore(agent, posterior, obs)
     for noise in explorer.children():
-        noise.end_step(np.zeros(len(obs), bool))
+        noise.advance(args.noise_correlation, np.zeros(len(obs), bool))
     return agent.bounds.to_unit(chosen["a"]), chosen
 
 

@@ -12,13 +12,16 @@ from common.harness.envs.spaces import Sizes
 
 def reference(policy, discrete):
     if discrete:
-        return distributions.Independent(distributions.Categorical(logits=policy), 1)
+        return distributions.Independent(distributions.Categorical(logits=policy[:, None]), 1)
     mean, log_std = policy.chunk(2, -1)
     return distributions.Independent(distributions.Normal(mean, log_std.exp()), 1)
 
 
 def problem(discrete=False):
-    agent, obs = trpo.Agent(Sizes((3,), 2, discrete), trpo.Args(hidden_size=4)), torch.randn(32, 3)
+    agent, obs = (
+        trpo.Agent(Sizes((3,), 2, discrete, choices=(2,) * discrete), trpo.Args(hidden_size=4)),
+        torch.randn(32, 3),
+    )
     with torch.no_grad():
         policy, values = agent(obs)
     batch = trpo.Batch(obs, obs[:, :0], agent.distribution.sample(policy), policy, values, *torch.randn(2, 32))

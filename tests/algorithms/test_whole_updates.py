@@ -203,8 +203,8 @@ def test_ppo_kwng(natural, monkeypatch):
     optimizers = kwng.make_optimizers(theta, agent, args)
     for optimizer in optimizers.values():
         optimizer.param_groups[0]["lr"] *= 0.6
-    samples = spy(monkeypatch, kwng, "draw_states")
-    monkeypatch.setattr(kwng, "draw_minibatches", lambda *_: [kwng.Draws(rows, None, None) for rows in MINIBATCHES])
+    samples = spy(monkeypatch, kwng, "with_noise")
+    monkeypatch.setattr(kwng, "draw_minibatches", lambda *_: [kwng.Draws(rows, None) for rows in MINIBATCHES])
     logs = kwng.learn(agent, theta, optimizers, damping, batch, torch.tensor(0.15), 0, args)
 
     actor, critic = [expected.log_std, *expected.actor.parameters()], list(expected.critic.parameters())

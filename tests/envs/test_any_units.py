@@ -18,6 +18,7 @@ from helpers import (
     resume,
     saved,
     table,
+    tiny,
     train,
 )
 from torch.nn.utils import parameters_to_vector
@@ -186,7 +187,8 @@ def test_an_endless_episode_stops_the_run_and_the_resume_takes_a_limit(name, mon
     with pytest.raises(TrainingError, match="has passed 20 steps: give --max-episode-steps"):
         train(name, "run", {"length": None, "reward": 1}, eval_every=0, checkpoint_every=0)
     assert name == "ga_eps" or 32 <= saved("run")["step"] <= 40
-    assert final_return(resume(name, "run", max_episode_steps=11)) == 11
+    flags = tiny(name, {"length": None, "reward": 1}) if name == "ga_eps" else {}  # which has not got to its folder
+    assert final_return(resume(name, "run", max_episode_steps=11, **flags)) == 11
 
 
 @pytest.mark.parametrize(

@@ -22,19 +22,41 @@ def solve(name, case, steps, **env):
 
 def test_the_parts_are_one_distribution_over_all_legal_combinations():
     sizes, logits = harness.Sizes((1,), 5, True, choices=(2, 3), masked=True), torch.randn(2, 1, 5)
-    old, new = (sizes.by_part(each, torch.tensor([[True, True, True, False, True]])) for each in logits)
+    parts = ppo_kl.Categorical(sizes)
+    old, new = (parts(each, torch.tensor([[True, True, True, False, True]])) for each in logits)
     legal = torch.tensor(list(itertools.product([0, 1], [0, 2])))
     p, q = (torch.distributions.Categorical(logits=each[0, legal[:, 0]] + each[0, 2 + legal[:, 1]]) for each in logits)
-    torch.testing.assert_close(ppo_kl.Categorical.log_prob(new.expand(4, -1, -1), legal), q.logits)
-    torch.testing.assert_close(ppo_kl.Categorical.entropy(new)[0], q.entropy())
-    torch.testing.assert_close(ppo_kl.Categorical.kl(old, new)[0], torch.distributions.kl_divergence(p, q))
+    torch.testing.assert_close(parts.log_prob(new.expand(4, -1), legal), q.logits)
+    torch.testing.assert_close(parts.entropy(new)[0], q.entropy())
+    torch.testing.assert_close(parts.kl(old, new)[0], torch.distributions.kl_divergence(p, q))
 
 
 def test_the_only_legal_choice_is_drawn_even_when_its_uniform_number_is_0(monkeypatch):
-    monkeypatch.setattr(torch, "rand_like", lambda _: torch.tensor([[[0.9, 0.0]]]))
-    assert ppo_kl.Categorical.sample(torch.tensor([[[harness.ILLEGAL, 0]]])) == 1
+    monkeypatch.setattr(torch, "rand_like", lambda _: torch.tensor([[0.9, 0.0]]))
+    parts = ppo_kl.Categorical(harness.Sizes((1,), 2, True, choices=(2,)))
+    assert parts.sample(torch.tensor([[harness.ILLEGAL, 0]])) == 1
 
 
+@pytest.mark.parametrize("name", ["ppo_kl", "trpo"])
+@pytest.mark.parametrize("choices", [(2,) * 50 + (600,), (300, 2, 3, 3, 2)], ids=len)
+def test_memory_follows_the_number_of_logits(name, choices):
+    class Largest(torch.overrides.TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, function, _types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    agent = load(name).Agent(harness.Sizes((3,), sum(choices), True, choices=choices), load(name).Args())
+    with Largest() as largest:
+        policy, _ = agent(torch.randn(8, 3))
+        actions = agent.distribution.sample(policy)
+        agent.distribution.log_prob(policy, actions), agent.distribution.kl(policy, policy)
+    assert largest.size == 8 * sum(choices) and (actions < torch.tensor(choices)).all()
+
+
+@pytest.mark.linux
 @pytest.mark.parametrize("name", DISCRETE)
 @pytest.mark.parametrize("by", ["info", "method", "observation"])
 def test_no_illegal_move_is_made_in_training_on_a_resume_or_in_play(name, by):

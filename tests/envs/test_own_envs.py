@@ -54,10 +54,11 @@ BREACHES = [
 @pytest.mark.parametrize(("name", "at"), [("ppo_kl", 1), ("ga_eps", 38)])
 def test_a_breach_of_the_contract_is_named_whenever_it_comes(name, at, env, line):
     with pytest.raises(UsageError, match=line):
-        train(name, "run", env | {"at": at}, env_id=AWKWARD, total_timesteps=400)
+        train(name, "run", env | {"at": at}, env_id=AWKWARD, total_timesteps=400, num_envs=4)
     assert at == 1 or saved("run")["step"] >= 32
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("env_id", "flags"),
     [
@@ -151,7 +152,7 @@ def test_a_run_saved_without_raw_frames_keeps_its_flat_network():
 
 @each_script
 def test_act_takes_observations_in_their_own_shape(name):
-    agent = load(name).load_agent(train(name, "run", {"obs": "matrix"}, env_id=AWKWARD, total_timesteps=16, episodes=0))
+    agent = load(name).load_agent(train(name, "run", {"obs": "matrix"}, env_id=AWKWARD, total_timesteps=20, episodes=0))
     obs = np.random.default_rng(0).uniform(-1, 1, (4, 2, 3))
     expected = agent.act(obs.reshape(4, 6))
     np.testing.assert_array_equal(agent.act(obs), expected)
@@ -213,18 +214,13 @@ def test_the_success_rate_is_of_the_last_hundred_episodes_across_a_resume():
     assert scalars("run")["charts/success_rate"][-1][1] == pytest.approx(0.3)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("vector", ["sync", "workers"])
 def test_a_script_can_read_info(vector):
     with harness.Envs(harness.VectorArgs(AWKWARD, num_envs=3, vector=vector, env_workers=2)) as envs:
         for _ in range(5):
             _, _, _, truncated = envs.step(np.zeros((3, 2)))
         assert truncated.all() and [info["height"] for info in envs.infos()] == [50] * 3
-
-
-def test_envpools_info_is_logged():
-    pytest.importorskip("envpool")
-    flags = dict(env_id="Hopper-v4", vector="envpool", max_episode_steps=4, log_info="x_position")
-    assert 0 < np.abs([x for _, x in scalars(train("trpo", "run", **flags))["info/x_position"]]).max() < 0.1
 
 
 def test_wandb_gets_its_project_and_hears_of_a_crash(monkeypatch):

@@ -2,21 +2,18 @@
 
 import multiprocessing
 import os
-import resource
 import signal
-import sys
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import quiet_envs
-from helpers import assert_same_run, finish, is_running, launch, scalars, spy, table, tiny, train, wait_for
+from helpers import assert_same_run, finish, is_running, launch, resource, scalars, spy, table, tiny, train, wait_for
 
 from common import harness
 from common.harness import UsageError, device
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
 WORKERS = dict(vector="workers", env_workers=3, num_envs=6, total_timesteps=96, eval_every=0)
 
 
@@ -24,6 +21,7 @@ def run(kind, env=None, name="ppo_kl", folder="run", **flags):
     return train(name, folder, env, env_id=f"quiet_envs:{kind}-v0", **flags)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("generator", ["numpy", "python", "torch"])
 def test_global_generators_give_distinct_episodes_and_the_same_ones_again(generator):
     first, again, other = (
@@ -37,14 +35,14 @@ def helpers_left():
     return [pid for pid in Path("helpers.txt").read_text().split() if is_running(pid)]
 
 
-@on_linux
+@pytest.mark.linux
 @pytest.mark.parametrize("forked", [False, True])
 def test_workers_close_their_environments_and_those_their_helpers(forked):
     run("Helped", {"forked": forked}, **WORKERS)
     assert len(Path("helpers.txt").read_text().split()) > 6 and not helpers_left()
 
 
-@on_linux
+@pytest.mark.linux
 def test_the_workers_of_a_killed_run_close_their_environments_and_leave_no_shared_memory():
     shared = set(os.listdir("/dev/shm"))
     flags = WORKERS | dict(env_id="quiet_envs:Helped-v0", total_timesteps=1e6, run_dir="run")
@@ -61,6 +59,7 @@ def test_the_workers_of_a_killed_run_close_their_environments_and_leave_no_share
     assert mapped and not any(name in line for line in mapped for name in set(os.listdir("/dev/shm")) - shared)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("flags", [{}, WORKERS, dict(name="ga_eps")], ids=str)
 @pytest.mark.parametrize(("outcome", "rate"), [(True, 1), ("nan", 0)])
 def test_an_episodes_info_is_read_before_the_reset(flags, outcome, rate):
@@ -87,6 +86,7 @@ def test_an_environment_that_only_this_process_knows_names_spawning(monkeypatch)
         train("ppo_kl", "run", env_id="Local-v0", vector="async", num_envs=1)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("vector", ["workers", "async"])
 def test_workers_inside_a_pool_are_refused_by_name(vector, monkeypatch):
     monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
@@ -94,19 +94,19 @@ def test_workers_inside_a_pool_are_refused_by_name(vector, monkeypatch):
         train("ppo_kl", "run", **WORKERS | dict(vector=vector))
 
 
-@on_linux
+@pytest.mark.linux
 def test_too_few_file_handles_are_named():
     limits, before = resource.getrlimit(resource.RLIMIT_NOFILE), multiprocessing.active_children()
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 12, limits[1]))
     try:
         with pytest.raises(UsageError, match="too few file handles"):
-            harness.Envs(harness.VectorArgs("CartPole-v1", vector="workers", env_workers=200, num_envs=200))
+            harness.Envs(harness.VectorArgs("CartPole-v1", vector="workers", env_workers=200, num_envs=200)).__enter__()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert multiprocessing.active_children() == before
 
 
-@on_linux
+@pytest.mark.linux
 def test_an_environment_that_needs_cuda_is_pointed_to_async():
     with pytest.raises(UsageError, match="uses CUDA.*--vector async"):
         run("Gpu", **WORKERS)
@@ -118,7 +118,7 @@ NESTED_2 = {"slurm/job/cpu.max": "300000 100000", "slurm/job/step/cpu.max": "max
 NESTED_2 |= {"slurm/memory.max": 10**6, "slurm/job/memory.max": 10**7, "slurm/job/step/memory.max": "max"}
 
 
-@on_linux
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("membership", "limits"), [("4:cpu,cpuacct:/job\n3:memory:/job\n", VERSION_1), ("0::/slurm/job/step\n", NESTED_2)]
 )

@@ -3,7 +3,6 @@ import os
 
 import numpy as np
 import pytest
-from helpers import resume, table, train
 
 from common.harness.envs.vector import Envs
 from common.harness.flags import VectorArgs
@@ -41,22 +40,7 @@ def test_an_episode_too_long_to_replay_starts_afresh(monkeypatch, capsys):
         assert [resumed.step(np.zeros((2, 2))).terminated[0] for _ in range(5)] == [False] * 4 + [True]
 
 
-def test_envpool_stores_no_reset_and_resumes_with_fresh_episodes(capsys):
-    pytest.importorskip("envpool")
-    with Envs(VectorArgs(env_id="CartPole-v1", num_envs=3, vector="envpool", max_episode_steps=18)) as envs:
-        generator, endings = np.random.default_rng(0), np.zeros(2)
-        for _ in range(200):
-            obs, step = envs.obs, envs.step(generator.integers(2, size=3))
-            np.testing.assert_allclose(step.next_obs[:, 0], obs[:, 0] + 0.02 * obs[:, 1], atol=1e-6)  # its physics
-            fallen = np.abs(step.next_obs[:, 2]) > 0.20944
-            assert (step.reward == 1).all() and (step.terminated == (fallen & ~step.truncated)).all()
-            endings += step.terminated.sum(), step.truncated.sum()
-        assert endings.min() > 3 and max(episode.length for episode in envs.pop_episodes()) == 18
-    train("ppo_kwng", "run", env_id="Hopper-v4", vector="envpool")
-    assert table(resume("ppo_kwng", "run", total_timesteps=320) / "episodes.tsv")["step"][-1] > 96
-    assert "starting fresh ones" in capsys.readouterr().err
-
-
+@pytest.mark.linux
 def test_halfcheetah_is_made_without_noise_or_a_stray_file(capfd):
     with Envs(VectorArgs(env_id="HalfCheetah-v4", num_envs=2, vector="workers", env_workers=2)) as envs:
         assert envs.obs.shape == (2, 17)

@@ -45,6 +45,7 @@ def children(pid):
     return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(("name", "count"), [("ppo_kl", 3), ("trpo", 9), ("ddpg_replay", 2)])
 def test_workers_change_no_number(name, count, capsys):
     before = children(os.getpid())
@@ -54,6 +55,7 @@ def test_workers_change_no_number(name, count, capsys):
     assert children(os.getpid()) == before
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("env", [{"obs": "image", "act": "discrete"}, {"obs": "dict", "act": "matrix"}], ids=str)
 def test_a_resume_is_exact_with_any_number_of_workers(env):
     flags = dict(env=env, num_envs=4, anneal_lr=False)
@@ -70,6 +72,7 @@ def test_the_ga_uses_the_cores_and_changes_no_number(monkeypatch):
     assert len(workers) == 2
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("flags", "cores", "place"),
     [
@@ -89,6 +92,7 @@ def test_auto_forks_only_for_stock_simulators(flags, cores, place, monkeypatch):
         assert str(envs).endswith(place)
 
 
+@pytest.mark.linux
 def test_a_program_without_a_main_guard_a_thread_and_a_pool():
     Path("program.py").write_text(
         "import multiprocessing, threading, ppo_kl\n"
@@ -111,6 +115,7 @@ def test_environments_that_are_never_closed_do_not_hold_up_the_exit():
 LONG = dict(total_timesteps=480, eval_every=0, env={"length": 7})
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("victim", "number", "status", "cause"),
     [
@@ -132,6 +137,7 @@ def test_a_kill_loses_nothing_and_leaves_no_process(victim, number, status, caus
     assert_same_run(resume("ppo_kl", "run", vector="sync"), train("ppo_kl", "whole", **LONG))
 
 
+@pytest.mark.linux
 def test_a_stuck_worker_dies_with_its_parent_and_never_has_the_lock():
     flags = dict(env={"fault": "hang in a worker"}, vector="workers", env_workers=2, eval_every=0, total_timesteps=400)
     os.mkdir("run")  # so that it is locked before the fork
@@ -148,6 +154,7 @@ def test_a_stuck_worker_dies_with_its_parent_and_never_has_the_lock():
     finish(process)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("fault", "error", "words"),
     [
@@ -163,6 +170,7 @@ def test_a_workers_failure_is_named_and_keeps_its_traceback(fault, error, words)
     assert saved("run")["step"] == 64 and not multiprocessing.active_children()
 
 
+@pytest.mark.linux
 def test_async_workers_find_the_module_change_nothing_and_name_a_death():
     flags = dict(env={"length": 3, "obs": "dict"}, num_envs=1)
     assert_same_run(train("trpo", "async", vector="async", **flags), train("trpo", "sync", **flags))
@@ -190,6 +198,7 @@ def test_evaluation_is_batched_and_plays_the_same_episodes(monkeypatch):
     assert play("ppo_kl", folder, episodes=18, vector="sync") == returns
 
 
+@pytest.mark.linux
 def test_evaluation_forks_no_process_that_has_threads(monkeypatch):
     workers = spy(monkeypatch, _workers, "_Worker")
     for threads in (2, 1):
@@ -197,6 +206,7 @@ def test_evaluation_forks_no_process_that_has_threads(monkeypatch):
     assert len(workers) == 1 + 2  # the environments' own is forked before any thread starts
 
 
+@pytest.mark.linux
 def test_a_step_sends_nothing_through_a_pipe(monkeypatch):
     with harness.Envs(harness.VectorArgs("toy_envs:Toy-v0", vector="workers", env_workers=4, num_envs=8)) as envs:
         sent = spy(monkeypatch, multiprocessing.connection.Connection, "send_bytes")
@@ -206,6 +216,7 @@ def test_a_step_sends_nothing_through_a_pipe(monkeypatch):
         assert len(envs.pop_episodes()) == 16 and not sent and not received
 
 
+@pytest.mark.linux
 def test_a_ctrl_c_while_a_workers_close_hangs_ends_it(monkeypatch):
     monkeypatch.setattr(load("toy_envs").Toy, "close", lambda _: multiprocessing.parent_process() and time.sleep(100))
     envs = harness.Envs(harness.VectorArgs("toy_envs:Toy-v0", vector="workers", env_workers=3, num_envs=3))
@@ -214,6 +225,7 @@ def test_a_ctrl_c_while_a_workers_close_hangs_ends_it(monkeypatch):
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.linux
 def test_a_ctrl_c_during_a_fork_is_not_swallowed():
     armed = [True]
     os.register_at_fork(after_in_parent=lambda: armed and armed.pop() and signal.raise_signal(signal.SIGINT))
@@ -242,6 +254,7 @@ def test_a_worker_never_collects_what_it_inherited():
         gc.collect()
 
 
+@pytest.mark.linux
 def test_without_timed_semaphores_as_on_macos_workers_block_on_their_pipe(monkeypatch):
     monkeypatch.setattr(_workers, "_BELLS", False)
     monkeypatch.setattr(multiprocessing.synchronize.SemLock, "_make_methods", lambda _: None)  # so any use raises

@@ -33,7 +33,7 @@ from helpers import (
 
 from common import harness
 from common.harness.errors import UsageError
-from common.harness.flags import flag, parse
+from common.harness.flags import flag, flags_of, parse
 
 
 @pytest.fixture
@@ -92,7 +92,9 @@ CASES += [
     ("ga_eps", dict(num_children=10**7), "--num-children must be at most"),
     ("trpo", dict(num_envs=10**7), "--num-envs must be at most"),
     ("ppo_kwng", dict(kwng_basis=65), "--kwng-basis"),
-    ("ppo_kl", dict(vector="envpool"), "EnvPool has no|`envpool` extra"),
+    ("ppo_kl", dict(num_envs=16384, num_steps=1e7, total_timesteps=1e12), "needs .* GB.*lower either"),
+    ("trpo", dict(hidden_size=16384, num_layers=1000), "needs .* GB.*lower --hidden-size or --num-layers"),
+    ("ga_eps", dict(num_children=1e5, child_episodes=1e4), "less than one generation"),
     ("td3_uncertainty", dict(posterior_samples=1), "--posterior-samples"),
     ("ddpg_replay", dict(progress_memory=1), "--progress-memory"),
     ("ddpg_replay", dict(critic_input="distribution", exploration="gaussian"), "--exploration learned"),
@@ -126,8 +128,7 @@ def test_every_number_is_checked(name):
 def test_help_and_step_counts(name, command):
     status, out, _ = command(name, ["--help"])
     assert status == 0 and os.listdir() == []
-    for field in dataclasses.fields(load(name).Args):
-        assert flag(field.name) in out
+    assert all(flag(field) in out for field in flags_of(load(name).Args())) and "--given" not in out
     assert "the budget" in out and "--no-compile" in out
     for text in ("2e6", "2_000_000"):
         assert parse(load(name).Args, argv=["--total-timesteps", text]).total_timesteps == 2_000_000
@@ -185,17 +186,19 @@ def test_help_survives_a_narrow_encoding(monkeypatch):
     ids=str,
 )
 def test_a_changed_flag_that_the_mode_leaves_idle_is_named(name, flags, idle, capsys):
-    train(name, "run", total_timesteps=16, **flags)
+    train(name, "run", total_timesteps=20, **flags)
     assert re.findall(r"(--\S+) has no effect", capsys.readouterr().err) == idle
     resume(name, "run")
     assert "no effect" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", OFF_POLICY)
-@pytest.mark.parametrize("budget", [16, 32])
-def test_a_budget_that_ends_within_the_warm_up_gets_a_line(name, budget, capsys):
-    train(name, "run", total_timesteps=budget)
-    assert ("nothing will be learned" in capsys.readouterr().err) == (budget == 16)
+def test_a_warm_up_that_was_given_must_fit_the_budget_and_the_default_one_does(name):
+    with pytest.raises(UsageError, match="ends within --learning-starts 16"):
+        train(name, "run", total_timesteps=16)
+    assert os.listdir() == []
+    for budget, warm_up in [(3000, 1500), (10_000, 5000), (1e6, 5000)]:
+        assert harness.resolve(load(name).Args(total_timesteps=budget), name).learning_starts == warm_up
 
 
 class Payload:
@@ -255,7 +258,6 @@ def test_somebody_elses_folder_is_left_alone(name):
     ("name", "module", "flags", "extra"),
     [
         ("ga_eps", "ray", dict(ray_address="local"), "ray"),
-        ("trpo", "envpool", dict(vector="envpool"), "envpool"),
         ("ppo_kl", "ale_py", dict(env_id="ALE/Pong-v5"), "atari"),
         ("ppo_kl", "ale_py", dict(env_id="ale_py:Pong-v4"), "atari"),
         ("ppo_kl", "wandb", dict(track=True), "wandb"),

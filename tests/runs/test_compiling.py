@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -86,7 +87,7 @@ def test_only_the_optimizer_breaks_a_graph_and_falling_rates_compile_nothing_ane
 
 
 def test_a_cuda_graph_would_not_copy_the_buffer(graphs):
-    train("plain_td3", "run", compile=True, episodes=0, total_timesteps=18)
+    train("td3_uncertainty", "run", compile=True, episodes=0, total_timesteps=20)
     (rows,) = [tensor for _, inputs in graphs for tensor in inputs if tensor.shape == (51, 10)]
     assert rows._dynamo_static_input_type
 
@@ -197,6 +198,59 @@ def test_onednn_takes_the_large_products_and_gives_the_same():
     torch.testing.assert_close(graph(*inputs), products(*inputs), atol=1e-3, rtol=1e-4)
 
 
+def laid_out(generator, rows, columns):
+    """A matrix that is dense by rows or by columns, a slice of a larger one, or one row repeated."""
+    large = torch.tensor(generator.normal(size=(2 * rows + 1, 2 * columns + 1)), dtype=torch.float32)
+    dense = large[:rows, :columns].contiguous()
+    views = [dense, dense.T.contiguous().T, large[1::2, 1::2], large[1 : rows + 1, 1 : columns + 1]]
+    return [*views, dense[:1].expand(rows, -1)][generator.integers(5)]
+
+
+def random_products(count):
+    generator = np.random.default_rng(0)
+    for _ in range(count):
+        rows, inner, columns = generator.integers(165, 220, 3).tolist()  # large enough for oneDNN
+        bias = laid_out(generator, columns, 3)[:, 1]
+        yield laid_out(generator, rows, inner), laid_out(generator, columns, inner), bias
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednns_product_is_the_eager_one_for_any_shapes_and_strides():
+    load("common.harness.cpu_compiler")
+    for x, weight, bias in random_products(100):
+        for row in (bias, None):
+            expected = torch.nn.functional.linear(x, weight, row)
+            torch.testing.assert_close(torch.ops.readable_rl.product(x, weight.T, row), expected, atol=1e-3, rtol=1e-4)
+
+
+@slow
+def test_a_compiled_product_is_the_eager_one_for_any_shapes_and_strides():
+    for inputs in random_products(6):
+        torch.compiler.reset()
+        found = compiled(lambda *inputs: torch.nn.functional.linear(*inputs), enabled=True)(*inputs)
+        torch.testing.assert_close(found, torch.nn.functional.linear(*inputs), atol=1e-3, rtol=1e-4)
+
+
+def test_a_compiler_that_fails_without_a_message_falls_back_too(monkeypatch, capsys):
+    def fail(*_, **__):
+        raise AssertionError
+
+    monkeypatch.setattr(load("torch._inductor.compile_fx"), "compile_fx", fail)
+    assert compiled(lambda x: x + 4321, enabled=True)(torch.zeros(1)) == 4321
+    assert "Cannot compile (AssertionError()): running eagerly" in capsys.readouterr().err
+
+
+def test_with_cuda_graphs_an_optimizer_holds_no_output_of_a_graph(graphs):
+    def step(optimizer, gradient):
+        weights.grad = 2 * gradient
+        optimizer.step()
+
+    weights = torch.zeros(2)
+    optimizer = torch.optim.SGD([weights], 1.0, momentum=0.5)
+    compiling._Compiler(cuda_graphs=True).call(step, (optimizer, torch.ones(2)), {})
+    assert weights.grad is None and weights.tolist() == [-2, -2]
+
+
 def test_the_pace_and_the_time_left_ignore_the_compile(monkeypatch, capsys):
     now = [0.0]
 
@@ -257,17 +311,19 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(capsys):
     assert capsys.readouterr().err.count("running eagerly") == 1
 
 
+# With an even number of actions, the critic's part of θ is aligned, and its optimizer's step becomes a graph too.
+FOR_GRAPHS = [(name, {"env": {"act": count}}) for name in VECTORISED for count in (2, 3, 6)]
 ON_CUDA = dict(device="cuda", compile=True, cuda_graphs=True)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "flags"), [(name, {}) for name in VECTORISED] + MODES, ids=str)
+@pytest.mark.parametrize(("name", "flags"), FOR_GRAPHS + MODES, ids=str)
 def test_on_cuda_the_graphs_are_launched_and_train_to_the_eager_weights(name, flags, monkeypatch, capsys):
     counters.clear()
     launches = spy(monkeypatch, torch.cuda.CUDAGraph, "replay")
     train(name, "graphs", **ON_CUDA | flags)
     assert len(launches) > 30 and "Cannot compile" not in capsys.readouterr().err
-    assert flags or not counters["inductor"]["cudagraph_skips"]
+    assert (name, flags) in MODES or not counters["inductor"]["cudagraph_skips"]
     assert_same_weights("graphs", train(name, "eager", device="cuda", **flags), atol=1e-3)
 
 

@@ -143,7 +143,6 @@ def test_a_step_costs_one_copy_in_and_one_out(name, monkeypatch):
 @pytest.mark.parametrize("name", WITH_UNITS)
 def test_an_off_policy_step_costs_one_copy_to_the_host(name):
     quiet = dict(eval_every=0, checkpoint_every=0, log_every=999, track_every=0, progress_every=0, snapshot_every=999)
-    quiet |= dict(updates_per_step=1e-3)
     counts = []
     for steps in (20, 40):
         with Copies() as copies:

@@ -45,6 +45,7 @@ def test_a_rig_that_drops_its_link_loses_no_transition(monkeypatch):
     assert table(resume("ddpg_replay", "run") / "experiences_log.txt")["o_0"][:60].tolist() == before.tolist()
 
 
+@pytest.mark.linux
 def test_ctrl_c_that_also_ends_the_simulator_saves():
     flags = dict(env_id="case_envs:Piped-v0", total_timesteps=1e6, num_steps=200, checkpoint_every=0, episodes=0)
     process = launch("trpo", tiny("trpo", run_dir="run", **flags))

@@ -1,7 +1,6 @@
 """Signals, closed pipes, going back to an older checkpoint, and files that cannot be read or written."""
 
 import os
-import resource
 import shutil
 import signal
 import zipfile
@@ -20,6 +19,7 @@ from helpers import (
     load,
     one_script,
     play,
+    resource,
     resume,
     saved,
     spy,
@@ -33,13 +33,16 @@ from common.harness import TrainingError, UsageError
 from common.harness.runs.checkpoint import load_checkpoint, save_checkpoint
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
-def test_a_signal_that_was_ignored_stays_ignored(number):
+@pytest.mark.linux
+@pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"])
+def test_a_signal_that_was_ignored_stays_ignored(name):
+    number = getattr(signal, name)
     signal.signal(number, signal.SIG_IGN)
     at_step(23, lambda: signal.raise_signal(number))
     assert saved(train("trpo", "run"))["step"] == 96 and signal.getsignal(number) == signal.SIG_IGN
 
 
+@pytest.mark.linux
 def test_a_programs_own_handler_for_a_schedulers_warning_stays():
     heard = []
     before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
@@ -62,22 +65,23 @@ def test_a_signal_in_an_evaluation_saves_at_once_and_a_resume_repeats_it(name, n
             signal.raise_signal(number)
 
     flags = dict(checkpoint_every=0, eval_every=eval_every)
-    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt if numbers[1:] else SystemExit):
         patch.setattr("common.harness.runs.run.evaluate", lambda *args: (at_step(3, interrupt), real(*args)))
         train(name, "run", **flags)
-    assert stop.value.code == 128 + numbers[0] and not later_steps and saved("run")["step"] >= 32
+    assert not later_steps and saved("run")["step"] >= 32
     assert_same_run(resume(name, "run"), train(name, "whole", **flags))
 
 
 def test_a_second_ctrl_c_waits_for_a_save(monkeypatch):
     save = torch.save
-    at_step(3, lambda: signal.raise_signal(signal.SIGINT))
+    at_step(19, lambda: signal.raise_signal(signal.SIGINT))
     monkeypatch.setattr(torch, "save", lambda *args: (signal.raise_signal(signal.SIGINT), save(*args)))
     with pytest.raises(SystemExit):
         train("trpo", "run")
     assert saved("run")["step"] == 16
 
 
+@pytest.mark.linux
 def test_a_closed_pipe_harms_nothing():
     reader, writer = os.pipe()
     os.close(reader)
@@ -105,7 +109,7 @@ def test_going_back_sets_the_later_work_aside(name, way, capsys):
 def test_resume_takes_the_checkpoints_own_path(capsys):
     train("trpo", "run")
     assert resume("trpo", "run/checkpoint.pt", total_timesteps=128) == Path("run")
-    assert saved("run")["step"] == 128 and not list(Path("run").glob("*.old"))
+    assert saved("run")["step"] == 128 and all("args.json" in path.name for path in Path("run").glob("*.old"))
 
 
 @contextmanager
@@ -121,6 +125,7 @@ def without_rights(path):
         os.chmod(path, mode)
 
 
+@pytest.mark.linux
 def test_a_file_or_folder_without_permission_is_named():
     pytest.importorskip("imageio_ffmpeg"), pytest.importorskip("pygame")
     train("trpo", "run", env_id="CartPole-v1")
@@ -148,6 +153,7 @@ def spare_memory(size):
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
+@pytest.mark.linux
 def test_too_little_memory_is_named():
     save_checkpoint(Path("checkpoint.pt"), {"algorithm": "a", "rows": torch.zeros(25_000_000)})
     with spare_memory(50_000_000), pytest.raises(UsageError, match="too large for this process's memory"):

@@ -1,4 +1,4 @@
-"""A resume drops only rows that the run writes again. All else in a run folder survives, in place or as a copy."""
+"""A resume deletes nothing. Everything in a run folder survives, in place or as a copy."""
 
 import contextlib
 import csv
@@ -38,12 +38,25 @@ def everything(folder="run"):
     return b"\n".join(files(folder).values())
 
 
-def test_an_ordinary_kill_leaves_no_copy_of_a_table():
+def test_a_kill_leaves_the_rows_after_the_checkpoint_beside_the_table():
     killed()
     assert table(LOG)["Step"][-1] > saved("run")["step"]
     os.truncate(LOG, LOG.stat().st_size - 70)  # as a kill tears the last row
     assert_same_run(resume(NAME, "run"), undisturbed(NAME))
-    assert all(path.name.startswith("events") for path in Path("run").glob("*.old"))
+    (rest,) = Path("run").glob("experiences_log.txt.*.old")
+    assert rest.read_text().startswith("Epoch\tStep") and rest.read_text().count("\n") > 10
+
+
+def test_a_copys_own_column_named_time_is_not_taken_for_a_repeat():
+    for reading in (1.5, 2.5):
+        with harness.Run(harness.RunArgs(resume="run", cuda=False, checkpoint_every=1), "test") as run:
+            run.keep(harness.Sizes((1,), 1))
+            if not run.resumed:
+                run.write("mine.tsv", {"Time": 0.5}), run.advance(1, []), run.save_if_due()
+            run.write("mine.tsv", {"Time": reading})
+            if run.resumed:
+                run.advance(1, []), run.save_if_due()
+    assert table("run/mine.tsv")["Time"].tolist() == [0.5, 2.5] and b"Time\n1.5\n" in files("run").values()
 
 
 EDITS = {
@@ -70,7 +83,7 @@ def test_a_log_that_was_saved_in_between_keeps_every_row(edit, release):
 
 
 def test_rows_that_cannot_be_played_again_survive_as_a_log_to_train_from():
-    killed(env={"seeded": False})
+    killed(100, env={"seeded": False})
     later = table(LOG)["o_1"][saved("run")["step"] :]
     resume(NAME, "run")
     (rest,) = Path("run").glob("experiences_log.txt.*.old")
@@ -139,8 +152,9 @@ def test_writing_no_rows_writes_nothing():
     assert not write({"step": 1, "x": np.zeros((0, 3))}, {}, {"x": []}).exists()
 
 
-def test_text_stays_in_its_cell():
-    texts = ["a\tb", "c\r\nd", '"quoted', "=1+1", "-1.5", "März"]
+@pytest.mark.parametrize("kind", ["U", "O", *"T" * hasattr(np.dtypes, "StringDType")])
+def test_text_stays_in_its_cell(kind):
+    texts = np.array(["a\tb", "c\r\nd", '"quoted', "=1+1", "-1.5", "März"], kind)
     with write({"a\tkey": texts, "n": np.arange(6)}).open(encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file, delimiter="\t")
     assert header == ["a\\tkey", "n"] and [number for _, number in rows] == list("012345")

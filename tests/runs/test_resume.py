@@ -4,7 +4,6 @@ import errno
 import os
 import pathlib
 import random
-import resource
 import shutil
 import signal
 import time
@@ -27,6 +26,7 @@ from helpers import (
     load,
     one_script,
     play,
+    resource,
     resume,
     saved,
     scalars,
@@ -64,20 +64,23 @@ def test_crashes_before_and_between_checkpoints(name, moments, tmp_path):
     assert_same_run(resume(name, "moved and renamed"), undisturbed(name))
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("name", "number"),
-    [("ppo_kl", signal.SIGINT), ("ddpg_replay", signal.SIGTERM), ("ga_eps", signal.SIGHUP), ("trpo", signal.SIGUSR1)],
+    [("ppo_kl", "SIGINT"), ("ddpg_replay", "SIGTERM"), ("ga_eps", "SIGHUP"), ("trpo", "SIGUSR1")],
 )
 def test_a_signal_saves_and_prints_the_command(name, number, capsys):
+    number = getattr(signal, number)
     at_step(23, lambda: signal.raise_signal(number))
     with pytest.raises(SystemExit) as stop:
         train(name, "stopped", checkpoint_every=0)
     assert stop.value.code == 128 + number
     assert f"{name}.py --resume stopped" in capsys.readouterr().err
-    assert 23 <= saved("stopped")["step"] <= 32
+    assert 23 - 16 <= saved("stopped")["step"] <= 24  # the last whole iteration
     assert_same_run(resume(name, "stopped"), undisturbed(name))
 
 
+@pytest.mark.linux
 @one_script
 def test_a_folder_that_is_moved_under_a_live_run(name):
     at_step(60, lambda: os.rename("run", "moved"))
@@ -119,17 +122,20 @@ def kill_repeatedly(name, kills, steps, tmp_path, **flags):
     assert_same_run(resume(name, folder), load(name).train(load(name).Args(**flags, run_dir="whole")))
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("name", ["ppo_kwng"])
 def test_sigkill_and_a_second_process(name, tmp_path):
     kill_repeatedly(name, 1, 640, tmp_path)
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 @each_script
 def test_twenty_sigkills_on_hopper(name, tmp_path):
     kill_repeatedly(name, 20, 12_000 if name == "ga_eps" else 6400, tmp_path, env_id="Hopper-v4")
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 def test_sigkill_on_the_compiled_path(tmp_path):
     defaults = load("ppo_kwng").Args()
@@ -137,6 +143,7 @@ def test_sigkill_on_the_compiled_path(tmp_path):
     kill_repeatedly("ppo_kwng", 2, 16_384, tmp_path, **real | dict(checkpoint_every=2048, episodes=1, cuda=False))
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 def test_ctrl_c_to_the_group_with_async_workers(tmp_path):
     flags = dict(total_timesteps=1600, eval_every=0, env={"length": 7})
@@ -169,6 +176,7 @@ def test_annealing_goes_on_after_a_resume(name):
     assert saved("run")["state"]["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0.1)
 
 
+@pytest.mark.linux
 @one_script
 @pytest.mark.parametrize("where", ["checkpoint", "table"])
 def test_a_full_disk_keeps_the_last_checkpoint(name, where, monkeypatch):

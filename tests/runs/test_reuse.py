@@ -36,6 +36,7 @@ from helpers import (
 from common.harness.runs.run import Run
 
 
+@pytest.mark.linux
 @one_script
 def test_twice_and_from_a_thread_with_nothing_left_behind(name, tmp_path):
     def belongings():

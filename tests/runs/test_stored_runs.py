@@ -24,7 +24,8 @@ def test_a_stored_run_plays_to_its_score_and_resumes(release, folder, capsys):
     after = table(resume(name, "run", total_timesteps=160) / "episodes.tsv")["return"]
     assert len(after) > len(before) and (after[: len(before)] == before).all()
     printed = capsys.readouterr().err
-    assert not any(word in printed for word in ("fresh", "Ignoring", "anew", "Also saving"))
+    assert not any(word in printed for word in ("afresh", "Ignoring", "anew", "Also saving"))
+    assert ("fresh ones" in printed) == ("envpool" in folder)  # which kept no episode's actions
     assert saved("run")["format"] == 2 and np.mean(play(name, "run", episodes=2)) == final_return("run")
     assert np.isfinite(play(name, "run/best.pt", episodes=1))
 
@@ -74,7 +75,7 @@ def test_without_a_time_limit_it_is_played_under_the_one_that_it_was_evaluated_u
 
 def test_dropping_the_spare_heads_keeps_the_buffer_and_the_snapshots():
     before = saved(stored_run("ddpg_replay.spare_heads", "run", "9863890"))["state"]
-    after = upgrade(saved("run"), load("ddpg_replay").Args)["state"]
+    after = upgrade(saved("run"))["state"]
     assert after["buffer"]["rows"].equal(before["buffer"]["rows"][:, [0, 1, 2, 3, 4, 10, 11, 12, 13, 14]])
     old, new = (state["progress"]["actor.snapshots"] for state in (before, after))
     assert new.equal(torch.cat([old[:, : 32 + 72 + 16], old[:, -5:-3]], 1))
@@ -92,13 +93,24 @@ def test_a_run_that_had_annealed_to_zero_learns_again(capsys):
         assert not state["agent"][weight].equal(checkpoint["state"]["agent"][weight])
 
 
-def test_a_copy_that_still_has_a_removed_flag_gets_its_own_layout():
-    @dataclasses.dataclass
-    class Copy(load("ddpg_replay").Args):
-        spare_heads: bool = False
+def test_a_run_made_with_envpool_goes_on_with_the_default_back_end():
+    folder = stored_run("ppo_kwng.envpool", "run", "ba2686e")
+    assert saved(resume("ppo_kwng", folder, total_timesteps=112))["args"]["vector"] == "auto"
 
-    checkpoint = upgrade(saved(stored_run("ddpg_replay.spare_heads", "run", "9863890")), Copy)
-    assert checkpoint["args"]["spare_heads"] and len(checkpoint["state"]["agent"]["actor.network.4.bias"]) == 5
+
+def test_the_changelogs_flags_bring_back_a_clip_of_rewards_and_a_factorys_time_limit():
+    resumed = resume("trpo", stored_run("trpo", "run", "9863890"), total_timesteps=112, clip_reward=10)
+    assert saved(resumed)["args"]["clip_reward"] == 10
+    train("trpo", "limited", env_id="case_envs:Memory-v0", max_episode_steps=7)
+    lengths = table(resume("trpo", "limited", total_timesteps=560, max_episode_steps=0) / "episodes.tsv")["length"]
+    assert lengths[0] == 7 and lengths[-1] == 200
+
+
+def test_a_run_that_was_trained_under_a_wrapper_that_is_now_refused_can_be_fine_tuned(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("common.harness.envs.making._REFUSED", {})
+        train("trpo", "source", env_id="case_envs:Clipped-v0")
+    assert saved(train("trpo", "run", env_id="case_envs:Clipped-v0", init_from="source"))["step"] == 96
 
 
 def test_a_flag_that_a_copy_adds_takes_its_value_for_unsaved_runs():
@@ -112,9 +124,9 @@ def test_a_flag_that_a_copy_adds_takes_its_value_for_unsaved_runs():
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_the_last_releases_flags_are_still_there(name):
-    flags = json.loads((ROOT / "tests/fixtures/9863890" / name / "args.json").read_text())["args"]
+    flags = json.loads((ROOT / "tests/fixtures/ba2686e" / name / "args.json").read_text())["args"]
     removed = flags.keys() - dataclasses.asdict(load(name).Args()).keys()
-    assert removed <= {"rnd_units", "spare_heads", "anneal", "anneal_after"}
+    assert not removed
 
 
 LOSSES = [("ppo_kwng", "embed"), ("ppo_kwng", "ppo_loss"), ("ppo_kl", "ppo_loss"), ("trpo", "critic_loss")]

@@ -222,7 +222,7 @@ def test_a_sweep_starts_anew_when_its_source_has_changed(swept):
 
 def test_runs_from_other_logs_under_one_name_are_told_apart():
     for seed in (1, 2):
-        shutil.copy(train("ddpg_replay", f"source{seed}", seed=seed, total_timesteps=16) / "experiences_log.txt", "log")
+        shutil.copy(train("ddpg_replay", f"source{seed}", seed=seed, total_timesteps=20) / "experiences_log.txt", "log")
         train("ddpg_replay", f"runs/{seed}", prefill="log", total_timesteps=4)
     assert len(report.read([Path("runs")])) == 2
 

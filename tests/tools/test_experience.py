@@ -22,10 +22,10 @@ LOG = """Epoch Step o_0 o_1 a_0 r o2_0 o2_1 d Time
 ROWS = np.float32([[0.5, -1.25, 0.125, 1234.5, 1e-5, 2, 0], [1e-5, 2, -1, -3, 7, 8, 1]])
 
 
-def read(content):
-    Path("log.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+def read(content, name="log.txt"):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return np.float32(
-        np.vstack([np.hstack(list(block.values())) for block in read_experiences("log.txt", WIDTHS, SIZES, "Env-v0")])
+        np.vstack([np.hstack(list(block.values())) for block in read_experiences(name, WIDTHS, SIZES, "Env-v0")])
     )
 
 
@@ -38,8 +38,6 @@ SAME = {
     "commas": LOG.replace("\t", ","),
     "semicolons": LOG.replace("\t", "; "),
     "windows": ("\ufeff" + LOG.replace("\n", "\r\n")),
-    "utf-16": LOG.encode("utf-16"),
-    "gzip": gzip.compress(LOG.encode()),
     "index column": each_line(lambda n, line: f"{n - 1 if n else ''}\t{line}"),
     "title and blank lines": "My run, März\n\n".encode("cp1252") + LOG.replace("\n", "\n\t\t\n\n").encode(),
     "booleans": LOG.replace("\t0\t0.1", "\tFalse\t0.1").replace("\t1\t0.2", "\tTRUE\t0.2"),
@@ -67,7 +65,8 @@ REFUSED = {
     "column r twice": LOG.replace("Time", "R"),
     "no transitions": LOG.splitlines()[0] + "\n",
     "no header": "PK\x03\x04",
-    "end-of-stream": gzip.compress(LOG.encode())[:-9],
+    "If it is UTF-16, save it as UTF-8": LOG.encode("utf-16"),
+    "if it is gzip, end its name with .gz": gzip.compress(LOG.encode()),
 }
 
 
@@ -75,6 +74,13 @@ REFUSED = {
 def test_other_ways_of_saving_give_the_same_rows(form, capsys):
     np.testing.assert_array_equal(read(SAME[form]), ROWS)
     assert ("cut short" in capsys.readouterr().err) == (form == "torn last line")
+
+
+def test_a_log_that_is_named_as_compressed_loads_unless_it_is_cut_short():
+    packed = gzip.compress(SAME["windows"].encode())
+    np.testing.assert_array_equal(read(packed, "log.txt.gz"), ROWS)
+    with pytest.raises(UsageError, match="end-of-stream"):
+        read(packed[:-9], "log.txt.gz")
 
 
 @pytest.mark.parametrize("cause", REFUSED)

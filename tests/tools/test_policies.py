@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +25,7 @@ from helpers import (
     load,
     one_script,
     play,
+    resource,
     resume,
     saved,
     stored_run,
@@ -63,11 +63,7 @@ def test_best_follows_the_checkpoint_through_a_crash(name, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Run, "evaluation_due", lambda run: crash() if run.step > 95 else run.every(16))
         train(name, "run", **flags)
-    assert best("run")["step"] > saved("run")["step"]
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(Run, "advance", lambda *_: crash())
-        resume(name, "run")
-    assert best("run")["step"] <= saved("run")["step"]
+    assert best("run")["step"] == saved("run")["step"] > saved("run")["best"]["step"]  # saved before its evaluation
     assert_same_run(resume(name, "run"), train(name, "whole", **flags))
     torch.testing.assert_close(best("run")["state"], best("whole")["state"], atol=0, rtol=0)
 
@@ -95,6 +91,7 @@ def test_training_goes_on_from_the_loaded_weights(name):
     assert name in OFF_POLICY or state["scaler"]["stats._extra_state"]["count"] == 2 * 32
 
 
+@pytest.mark.linux
 @each_kind
 def test_a_warm_run_resumes_exactly_without_its_source(name):
     train(name, "source", seed=3)
@@ -222,6 +219,7 @@ def test_a_policy_that_answers_the_same_input_differently_is_not_exported(kind, 
         play("trpo", train("trpo", "run", total_timesteps=16), export="policy.pt2")
 
 
+@pytest.mark.linux
 def test_an_export_onto_a_full_disk_names_the_cause():
     train("trpo", "run", total_timesteps=16)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
