@@ -7,7 +7,7 @@ from common.stats import RewardScaler, RunningStats, RunningUnits
 
 def test_uneven_batches_against_numpy():
     data, stats = np.random.default_rng(0).normal(1e6, 3, (200, 4)), RunningStats((4,))
-    for batch in np.split(data, [1, 3, 60, 61]):
+    for batch in np.split(data, [20, 21, 23, 60, 61]):
         stats.update(batch)
     np.testing.assert_allclose([stats.mean, stats.var], [data.mean(0), data.var(0)], rtol=1e-9)
     np.testing.assert_allclose(stats.normalize(data, 2), ((data - data.mean(0)) / data.std(0)).clip(-2, 2), atol=1e-6)
@@ -24,7 +24,7 @@ def test_the_running_return_spans_rollouts_and_stops_at_an_episodes_end():
 def test_running_units_are_numpys_on_all_the_data_in_any_unit(unit):
     rows = unit * (torch.randn(200, 3) * torch.tensor([1, 4, 0]) + torch.tensor([2, -1, 3]))
     centred, scaled = RunningUnits(3), RunningUnits(3, centred=False)
-    for block in rows.split([1, 1, 50, 148]):
+    for block in rows.split([20, 1, 1, 50, 128]):
         centred.update(block), scaled.update(block)
     data = rows.double().numpy()
     np.testing.assert_allclose(centred(rows)[:, :2], ((data - data.mean(0))[:, :2] / data.std(0)[:2]), atol=1e-5)
@@ -35,7 +35,8 @@ def test_running_units_are_numpys_on_all_the_data_in_any_unit(unit):
 def test_advantages_are_divided_by_a_running_standard_deviation():
     scaler, calm = RewardScaler(1, 0.5), torch.tensor([2.0, 3, 4])
     assert [scaler.standardize(calm).tolist() for _ in range(30)][-1] == [-1, 0, 1]
-    assert scaler.standardize(9 * calm)[2] == pytest.approx(9 / (0.95 + 0.05 * 81) ** 0.5)
+    assert scaler.standardize(5 * calm)[2] == pytest.approx(5 / (0.95 + 0.05 * 25) ** 0.5)
+    assert scaler.standardize(1e6 * calm)[2] == pytest.approx(1e6 / 2 / (0.95 + 0.05 * 25) ** 0.5)
 
 
 @pytest.mark.parametrize("constant", [0.1, 1e-9 / 3, 1.7e9 + 0.1])

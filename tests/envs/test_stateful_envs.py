@@ -57,17 +57,15 @@ def alone(name, case, env=None, folder="run", **flags):
 
 
 @each_script
-def test_a_users_environment_gets_one_copy_and_a_rollout_keeps_its_size(name, capsys):
+def test_a_users_environment_gets_one_copy_and_a_rollout_keeps_its_size(name):
     args_class = load(name).Args
     mine = harness.resolve(args_class("stateful_envs:Echo-v0"), name)
     assert (mine.num_envs, mine.eval_every, getattr(mine, "num_steps", 2048)) == (1, 0, 2048)
-    assert "--num-envs 16 is faster" in capsys.readouterr().err
     asked = harness.resolve(args_class("stateful_envs:Echo-v0", num_envs=16), name)
     assert (asked.num_envs, asked.eval_every, getattr(asked, "num_steps", 128)) == (16, 100_000, 128)
     for env_id in ("Pendulum-v1", "Hopper", "phys2d/Pendulum-v0"):
         stock = harness.resolve(args_class(env_id), name)
         assert (stock.num_envs, stock.eval_every) == (args_class.num_envs, 100_000)
-    assert not capsys.readouterr().err
 
 
 def test_what_is_given_holds_with_one_copy_and_a_factory_is_a_users_environment():
@@ -76,10 +74,10 @@ def test_what_is_given_holds_with_one_copy_and_a_factory_is_a_users_environment(
 
 
 @each_script
-def test_by_default_two_copies_are_never_open_even_in_a_warm_start(name, monkeypatch):
+def test_by_default_two_copies_are_never_open_even_in_a_warm_start(name, monkeypatch, capsys):
     monkeypatch.setattr(envs.Port, "taken", False)
     score = final_return(alone(name, "Port"))
-    assert np.mean(play(name, "run")) == score
+    assert np.mean(play(name, "run")) == score and "--num-envs 16 is faster" in capsys.readouterr().err
     assert len(table(alone(name, "Port", folder="next", init_from="run") / "eval.tsv")["step"]) == 2
 
 

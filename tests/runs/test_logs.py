@@ -88,8 +88,8 @@ def test_rows_that_cannot_be_played_again_survive_as_a_log_to_train_from():
     resume(NAME, "run")
     (rest,) = Path("run").glob("experiences_log.txt.*.old")
     assert table(rest)["o_1"].tolist() == later.tolist() and len(later) > 10
-    state = saved(train(NAME, "again", {"seeded": False}, prefill=str(rest), total_timesteps=2))["state"]
-    assert state["buffer"]["added"] == len(later) + 2
+    state = saved(train(NAME, "again", {"seeded": False}, prefill=str(rest), total_timesteps=20))["state"]
+    assert state["buffer"]["added"] == len(later) + 20
 
 
 def test_other_peoples_event_files_and_a_table_under_one_of_our_names_stay():

@@ -58,7 +58,6 @@ def _one_copy(args: Any) -> dict[str, int]:
         return {}
     if "num_envs" in args.given:
         return {"eval_every": 0} if args.num_envs == 1 else {}
-    say("Your environment gets one copy. If copies are independent, --num-envs 16 is faster and evaluates as it goes.")
     rollout = {"num_steps": args.num_steps * args.num_envs} if hasattr(args, "num_steps") else {}
     return {"num_envs": 1, "eval_every": 0, **rollout}
 
