@@ -1,4 +1,4 @@
-"""What each idea bought: a script's defaults against the runs that lack the idea, on the same task and budget."""
+"""The effect of each idea: a script's defaults against the runs that lack the idea, on the same task and budget."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -13,10 +13,10 @@ from escaping import markdown_row
 IDEAS = {
     "ppo_kwng.py": {
         "Natural gradient": ("ppo_kwng.py", "no-kwng"),
-        "Penalty": ("ppo_kwng.py", "no-penalty"),
+        "Wasserstein penalty": ("ppo_kwng.py", "no-penalty"),
         "Both, over tuned PPO": ("ppo_kwng.py", "tuned-ppo"),
     },
-    "ppo_kl.py": {"Penalty": ("plain_ppo.py", "default")},
+    "ppo_kl.py": {"KL penalty": ("plain_ppo.py", "default")},
     "trpo.py": {"Trust region, over PPO": ("plain_ppo.py", "default")},
     "td3_uncertainty.py": {"Dropout's covariance": ("td3_uncertainty.py", "gaussian")},
     "ddpg_replay.py": {"Learned covariance": ("ddpg_replay.py", "gaussian")},
@@ -74,25 +74,11 @@ def table(found: list[Ablation]) -> str:
     return "\n".join(lines)
 
 
-def summary(found: list[Ablation], script: str) -> str:
-    """Each of the script's ideas, and every significant difference that it made, good or bad."""
-    effects: dict[str, list[str]] = {}
-    for each in (each for each in found if each.script == script):
-        gains = [
-            (each.final_gain(), "ends higher", "ends lower"),
-            (each.mean_gain(), "learns sooner", "learns more slowly"),
-        ]
-        words = [good if gain.sign() > 0 else bad for gain, good, bad in gains if gain and gain.sign()]
-        effects.setdefault(each.idea, []).extend([f"{' and '.join(words)} on {each.env}"] if words else [])
-    sentences = [f"{idea}: {'; '.join(words) or 'nothing significant'}" for idea, words in effects.items()]
-    return ". ".join(sentences) or "Not measured"
-
-
 def plot(found: list[Ablation], path: Path) -> None:
     """Evaluations, since a training return includes each variant's own noise."""
-    panels: report.Panels = defaultdict(dict)
+    panels: report.Panels = {}
     for each in (each for each in found if each.mean_gain()):
-        for runs in (each.runs, each.without):
-            label = runs[0]["variant"] if runs[0]["script"] == each.script else runs[0]["script"]
-            panels[f"{each.script}, {each.env}"][label] = [np.array(run["evaluations"]) for run in runs]
-    report.draw(panels, "steps", "evaluation", path)
+        sides = {"with the idea": each.runs, "without it": each.without}
+        title = f"{each.idea}, {each.env}"
+        panels[title] = {label: [np.array(run["evaluations"]) for run in runs] for label, runs in sides.items()}
+    report.draw(panels, "steps", "evaluation return", path)

@@ -19,21 +19,26 @@ import tyro
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, PICTURES = ROOT / "benchmarks/results", ROOT / "docs/img"
-# script: its idea, its actions, the environment of its headline score, and the diagnostics that its page plots
+# script: its actions, the environment of its headline score, and the diagnostics that its page plots
 SCRIPTS = {
-    "ppo_kwng": ("PPO with a Wasserstein penalty and natural gradient", "Box", "Hopper-v4",
-                 ("kwng/cosine", "kwng/critic_cosine", "wasserstein/gradient_share")),
-    "ppo_kl": ("PPO with clipping and an adaptive KL penalty", "Box, discrete", "Hopper-v4",
-               ("losses/kl", "kl/beta", "losses/entropy")),
-    "trpo": ("Trust region policy optimization", "Box, discrete", "Hopper-v4",
-             ("losses/kl", "trpo/backtracks", "trpo/actual_improvement")),
-    "td3_uncertainty": ("TD3 that explores with its dropout uncertainty", "bounded Box", "HalfCheetah-v4",
+    "ppo_kwng": ("Box", "Hopper-v4", ("kwng/cosine", "kwng/critic_cosine", "wasserstein/gradient_share")),
+    "ppo_kl": ("Box, discrete", "Hopper-v4", ("losses/kl", "kl/beta", "losses/entropy")),
+    "trpo": ("Box, discrete", "Hopper-v4", ("losses/kl", "trpo/backtracks", "trpo/actual_improvement")),
+    "td3_uncertainty": ("bounded Box", "HalfCheetah-v4",
                         ("uncertainty/action_std", "uncertainty/q_std", "uncertainty/rnd_actor_error")),
-    "ddpg_replay": ("DDPG that learns its exploration covariance", "bounded Box", "HalfCheetah-v4",
-                    ("covariance/std", "covariance/abs_beta", "actor_progress/L2LP")),
-    "ga_eps": ("An ε-greedy genetic algorithm, also on Ray", "bounded Box, discrete", "Swimmer-v4",
-               ("fitness/champion", "fitness/std", "population/spread")),
+    "ddpg_replay": ("bounded Box", "HalfCheetah-v4", ("covariance/std", "covariance/abs_beta", "actor_progress/L2LP")),
+    "ga_eps": ("bounded Box, discrete", "Swimmer-v4", ("fitness/champion", "fitness/std", "population/spread")),
 }  # fmt: skip
+IDEAS = {
+    "ppo_kwng": "PPO that measures a step by how far the actions move, and not the weights. It penalises that distance,"
+    " and picks the direction that gains most for it.",
+    "ppo_kl": "PPO with a penalty on how much the action probabilities change. The penalty's weight adapts.",
+    "trpo": "The best step that changes the action probabilities by no more than a set amount.",
+    "td3_uncertainty": "TD3 that explores most where dropout changes its action most. It also measures how unfamiliar"
+    " each state is.",
+    "ddpg_replay": "DDPG that learns how much noise to add to each action, and which actions to vary together.",
+    "ga_eps": "A genetic algorithm: it mixes and mutates the weights of the best policies, and takes no gradient.",
+}
 
 
 def read_results() -> tuple[list[report.Record], list[ablations.Ablation]]:
@@ -44,18 +49,18 @@ def read_results() -> tuple[list[report.Record], list[ablations.Ablation]]:
 
 def headline(scores: list[report.Record], name: str) -> list[report.Record]:
     """The runs that stand for a script."""
-    return next(runs for label, runs in report.grouped(scores)[SCRIPTS[name][2]].items() if label.startswith(name))
+    return next(runs for label, runs in report.grouped(scores)[SCRIPTS[name][1]].items() if label.startswith(name))
 
 
-def overview(scores: list[report.Record], found: list[ablations.Ablation], speeds: dict[str, dict]) -> str:
-    lines = ["| Script | Idea | Actions | Score | What the idea bought | Speed |", "|---" * 6 + "|"]
-    for name, (idea, actions, env, _) in SCRIPTS.items():
+def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
+    lines = ["| Script | What its idea does | Actions | Score | Speed |", "|---" * 5 + "|"]
+    for name, (actions, env, _) in SCRIPTS.items():
         runs, row = headline(scores, name), speeds[f"{name}.py"]
         ratio = median(row["rates"]) / median(speeds[row["peers"][0]]["rates"])
         budget = f"{runs[0]['budget'] / 1e6:g}M steps, {len(runs)} seed{'s' * (len(runs) > 1)}"
         score = f"{fmean(run['score'] for run in runs):,.0f} on {env} ({budget})"
-        bought, pace = ablations.summary(found, f"{name}.py"), f"{ratio:.1f}× {row['peers'][0]}"
-        lines.append(f"| [`{name}.py`](docs/{name}.md) | {idea} | {actions} | {score} | {bought} | {pace} |")
+        script, pace = f"[`{name}.py`]({name}.py) ([page](docs/{name}.md))", f"{ratio:.1f}× {row['peers'][0]}"
+        lines.append(f"| {script} | {IDEAS[name]} | {actions} | {score} | {pace} |")
     return "\n".join(lines)
 
 
@@ -73,7 +78,7 @@ def pages() -> dict[Path, str]:
     scores, found = read_results()
     speeds = json.loads((RESULTS / "speed.json").read_text())
     tables = {"scores": report.table(scores), "ablations": ablations.table(found)}
-    tables |= {"speed": speed.markdown(speeds), "overview": overview(scores, found, speeds)}
+    tables |= {"speed": speed.markdown(speeds), "overview": overview(scores, speeds)}
     tables["race"] = race_table(json.loads((RESULTS / "race.json").read_text()))
     block = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
     return {
@@ -100,9 +105,10 @@ def draw() -> None:
     PICTURES.mkdir(exist_ok=True)
     scores, found = read_results()
     ablations.plot(found, PICTURES / "ablations.png")
-    report.plot_curves(scores, "steps", PICTURES / "scores_steps.png")
+    order = ["ppo_kwng.py", "td3_uncertainty.py", "ddpg_replay.py", "ppo_kl.py", "trpo.py", "ga_eps.py", "plain_ppo.py"]
+    report.plot_evaluations(scores, PICTURES / "scores_steps.png", order)
     main_tasks = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
-    report.plot_curves(main_tasks, "steps", PICTURES / "curves.png")
+    report.plot_evaluations(main_tasks, PICTURES / "curves.png", order)
     for name, (*_, tags) in SCRIPTS.items():
         levels = {"losses/kl": 0.01}  # the default --max-kl and --target-kl
         report.plot_tags(headline(scores, name), tags, PICTURES / f"{name}.png", levels)

@@ -13,6 +13,7 @@ With --tags, diagnostics.png has those TensorBoard tags.
 import json
 import shlex
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ Record = dict[str, Any]
 Panels = dict[str, dict[str, list[np.ndarray]]]  # title -> label -> each seed's (x, y) points
 TERMS = ("total_timesteps", "env_kwargs", "max_episode_steps")  # flags that a fair comparison has in common
 POINTS = 40  # on a curve
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000", "#56B4E9"]  # Okabe and Ito's
 COLOURS += ["#882255", "#999933", "#888888"]  # and three that stand apart from them
 
 
@@ -64,7 +65,6 @@ def read_run(folder: Path, tags: tuple[str, ...]) -> Record | None:
     record = {"env": args["env_id"], "script": script, "variant": args["exp_name"] or "default", "seed": args["seed"]}
     record |= {"budget": args["total_timesteps"], "steps": saved["step"]}
     record |= {"seconds": round(saved["seconds"]), "score": final[1]}
-    record |= {"training": episodes[-100:, 2].mean() if len(episodes) else None}
     record |= {"commit": about["commit"], "command": shlex.join(["python", script, *words])}
     record |= {"code": identity.saved_code(folder, script), "history": about.get("history", {})}
     record |= {"resumed": bool(about.get("resumed_at")), "evaluations": evaluations[:, :2].tolist()}
@@ -169,12 +169,18 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2f}"
 
 
+def last_tenth(run: Record) -> float:
+    """The mean of the training curve over the last tenth of the steps; or its last point, if no episode ended there."""
+    late = [total for step, _, total in run["curve"] if step > 0.9 * run["steps"]]
+    return float(np.mean(late or run["curve"][-1][2]))
+
+
 def table(records: list[Record]) -> str:
     lines = ["| Environment | Script | Steps | Score ± s.e. | Seed: score | Training return |", "|---" * 6 + "|"]
     for env, labels in grouped(records).items():
         for label, runs in labels.items():
             scores = [run["score"] for run in runs]
-            training = [run["training"] for run in runs if run["training"] is not None]
+            training = [last_tenth(run) for run in runs if run["curve"]]
             score = number(np.mean(scores)) + (f" ± {number(float(standard_error(scores)))}" if runs[1:] else "")
             seeds = "; ".join(
                 f"{run['seed']}: {number(run['score'])}{' (resumed)' * run.get('resumed', False)}" for run in runs
@@ -250,13 +256,21 @@ def comparison(records: list[Record], baseline: str) -> str:
     return "\n".join(lines)
 
 
-def draw(panels: Panels, x_label: str, y_label: str, path: Path, levels: dict[str, float] | None = None) -> None:
-    """Seeds are thin; their mean is thick, ± one standard error. A panel whose title is in `levels` gets that line."""
+def draw(
+    panels: Panels,
+    x_label: str,
+    y_label: str,
+    path: Path,
+    levels: dict[str, float] | None = None,
+    order: Sequence[str] = (),
+) -> None:
+    """The mean over seeds, ± one standard error. `levels` has a panel's dashed line, and `order` fixes the colours."""
     columns = 2 if len(panels) == 4 else min(3, len(panels))
     rows = -(-len(panels) // columns)
     size = (4.4 * columns, 3.2 * rows) if columns > 1 else (8, 4.4)  # a lone panel must be as wide as its legend
     figure = import_extra("matplotlib.figure", "bench").Figure(size, layout="constrained")
     labels = sorted({label for lines in panels.values() for label in lines}, key=lambda label: ("," in label, label))
+    labels = [*order, *(label for label in labels if label not in order)]
     legend = {}
     for place, (title, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place, title=plot_label(title), xlabel=x_label, ylabel=y_label)
@@ -269,8 +283,6 @@ def draw(panels: Panels, x_label: str, y_label: str, path: Path, levels: dict[st
             colour, curves = COLOURS[place], [curve for curve in curves if len(curve)]
             if not curves:
                 continue
-            for curve in curves:
-                axes.plot(*curve.T, color=colour, linewidth=0.6, alpha=0.55)
             x = np.linspace(max(c[0, 0] for c in curves), min(c[-1, 0] for c in curves), 2 * POINTS)
             ys = np.array([np.interp(x, *curve.T) for curve in curves])
             (legend[label],) = axes.plot(x, ys.mean(0), color=colour, linewidth=2, dashes=[3, lap] if lap else [])
@@ -297,6 +309,15 @@ def plot_curves(records: list[Record], axis: str, path: Path) -> None:
         for env, labels in grouped(records).items()
     }
     draw(panels, axis, "training return", path)
+
+
+def plot_evaluations(records: list[Record], path: Path, order: Sequence[str]) -> None:
+    """Of the runs that have three or more."""
+    panels = {
+        env: {label: [np.array(run["evaluations"]) for run in runs] for label, runs in labels.items()}
+        for env, labels in grouped([run for run in records if len(run["evaluations"]) > 2]).items()
+    }
+    draw(panels, "steps", "evaluation return", path, order=order)
 
 
 def plot_tags(records: list[Record], tags: tuple[str, ...], path: Path, levels: dict[str, float] | None = None) -> None:

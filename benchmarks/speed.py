@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import tyro
 
 ROOT = Path(__file__).resolve().parent.parent
-ENV_ID = "Hopper-v4"
+ENV_ID, ECHO = "Hopper-v4", "echo:Echo-v0"
 
 
 class Row(NamedTuple):
@@ -56,6 +56,10 @@ GROUPS = {
         Row("ppo_kwng.py", "ppo_kwng", KWNG, ("SB3 PPO", "SBX PPO")),
         Row("ppo_kwng.py, authors' estimator", "ppo_kwng", f"{KWNG} {AUTHORS}", ("SB3 PPO",)),
         Row("ppo_kl.py", "ppo_kl", PPO, ("SB3 PPO", "SBX PPO")),
+    ]),
+    "echo": (2048, [
+        Row("ppo_kl.py, one Echo", "ppo_kl", f"--env-id {ECHO}", ("SB3 PPO, one Echo",)),
+        Row("ppo_kl.py, one Echo, not compiled", "ppo_kl", f"--env-id {ECHO} --no-compile", ("SB3 PPO, one Echo",)),
     ]),
     "trpo": (2048, [Row("trpo.py", "trpo", TRPO, ("sb3-contrib TRPO",))]),
     "td3": (150, [
@@ -138,6 +142,7 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
     off_policy = dict(batch_size=256, learning_starts=100, action_noise=noise, policy_kwargs={"net_arch": [256, 256]})
     algorithm, policy, count, options = {
         "SB3 PPO": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=64, n_epochs=10)),
+        "SB3 PPO, one Echo": (PPO, "MlpPolicy", 1, {}),
         "sb3-contrib TRPO": (
             TRPO,
             "MlpPolicy",
@@ -150,7 +155,7 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
     }[name.replace("SBX", "SB3")]
     if name.startswith("SBX"):
         algorithm = getattr(importlib.import_module("sbx"), algorithm.__name__)
-    vector = make_vec_env(lambda: gym.make(ENV_ID), count)
+    vector = make_vec_env(lambda: gym.make(ECHO if "Echo" in name else ENV_ID), count)
     algorithm(policy, vector, seed=1, device=device, **options).learn(10**9, callback=Tick())
 
 

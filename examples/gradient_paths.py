@@ -4,6 +4,7 @@
 
 The loss is the expected cost E[(x − 2)²] = (μ − 2)² + σ², which is least for a sure x = 2. Each direction is the
 steepest for its own idea of a step's length: in the weights, in the KL divergence, or in the Wasserstein distance.
+The picture has hardly any damping, and steps of equal length. The table shows what the script's damping leaves of it.
 """
 
 from collections.abc import Callable
@@ -41,18 +42,18 @@ def wasserstein(theta: Tensor, gradient: Tensor) -> Tensor:
     return torch.stack([gradient[0], gradient[1] / variance])
 
 
-def estimated(theta: Tensor, gradient: Tensor) -> Tensor:
-    """The same from 500 samples and 32 basis points, with no formula for the matrix."""
+def estimated(theta: Tensor, gradient: Tensor, damping: float = 1e-5, scale: float = 1) -> Tensor:
+    """The same from 500 samples and 32 basis points, with no formula for the matrix. μ is `scale` times its weight."""
     noise = torch.randn(500, 1)
 
     def behaviour(weights: dict[str, Tensor]) -> Tensor:
-        return weights["mean"] + weights["log_std"].exp() * noise
+        return scale * weights["mean"] + weights["log_std"].exp() * noise
 
     weights = {"mean": theta[:1], "log_std": theta[1:]}
     jacobian, derivatives = ppo_kwng.kernel_jacobian(behaviour, weights, torch.arange(32), "half")
     args = ppo_kwng.Args(kwng_float64=True)
     metric = ppo_kwng.make_metric(jacobian, derivatives, args)
-    direction, _ = ppo_kwng.precondition(gradient, metric, 1e-5)
+    direction, _ = ppo_kwng.precondition(gradient, metric, damping)
     return direction
 
 
@@ -65,6 +66,16 @@ def follow(direction_at: Callable[[Tensor, Tensor], Tensor], start: tuple[float,
         direction = direction_at(theta, torch.func.grad(loss)(theta))
         theta = theta - 0.02 * direction / direction.norm()
     return np.array(path)
+
+
+def loss_after_sgd(damping: float | None, scale: float) -> float:
+    """After 50 steps at a rate of 0.05 from the first start, with μ = scale·θ₀. `None` follows the gradient."""
+    scales = torch.tensor([scale, 1.0])
+    theta = torch.tensor([STARTS[0][0], np.log(STARTS[0][1])], dtype=torch.float32) / scales
+    for _ in range(50):
+        gradient = scales * torch.func.grad(loss)(scales * theta)
+        theta = theta - 0.05 * (gradient if damping is None else estimated(theta, gradient, damping, scale))
+    return loss(scales * theta).item()
 
 
 def main(out: Path = Path("gradient_paths.png")) -> None:
@@ -86,7 +97,9 @@ def main(out: Path = Path("gradient_paths.png")) -> None:
     axes.set(xlabel="μ", ylabel="σ", aspect="equal", title="From two policies (●) to the best one (★)")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(out, dpi=90)
-    print(f"Drew {out}")
+    print(f"Drew {out}\n\n| Loss after 50 steps | μ = θ₀ | μ = 0.01·θ₀ |\n|---|---|---|")
+    for label, damping in [("Gradient", None), ("KWNG, ε = 1e-8", 1e-8), ("KWNG, ε = 1", 1)]:
+        print(f"| {label} | {loss_after_sgd(damping, 1):.4f} | {loss_after_sgd(damping, 0.01):.4f} |")
 
 
 if __name__ == "__main__":

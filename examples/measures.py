@@ -8,6 +8,7 @@ For TD3 it also prints how well each measure tells visited states from unvisited
 """
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from common.logger import one_line
 CELLS = 48  # along each side of a map
 MOST_STATES = 20_000  # of a longer buffer, evenly spaced ones stand for the rest
 PROBES = 2_000
+MASKS = 200  # with the ten of a run, one draw of masks would decide the result
 
 
 def nearest(points: np.ndarray, visited: np.ndarray, rank: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -56,8 +58,11 @@ def area_under_roc(seen: np.ndarray, unseen: np.ndarray) -> float:
 
 
 def uncertainties(agent: td3.Agent, posterior: td3.Posterior, obs: Tensor) -> dict[str, Tensor]:
-    samples = posterior(posterior.snapshot.actor, obs)
-    found = td3.measure(agent, posterior, obs, agent.actor(obs), samples)
+    parts = []
+    for some in obs.split(64):
+        samples = posterior(posterior.snapshot.actor, some)
+        parts.append(td3.measure(agent, posterior, some, agent.actor(some), samples))
+    found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return {
         "Action std under dropout": found["unc"].sqrt().mean(1),
         "Q std under dropout": found["q_post"].std(1).mean(1),
@@ -115,7 +120,7 @@ class Picture:
 
 def draw_td3(picture: Picture, folder: Path, agent: td3.Agent, args: td3.Args, visited: np.ndarray) -> None:
     torch.manual_seed(0)
-    posterior = td3.Posterior(agent, args)
+    posterior = td3.Posterior(agent, replace(args, posterior_samples=MASKS))
     posterior.redraw_masks()
     measure = partial(uncertainties, agent, posterior)
     for title, values in measure(agent.observe(picture.states)).items():

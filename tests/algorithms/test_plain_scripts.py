@@ -125,6 +125,21 @@ def test_a_recipe_learns_resumes_exactly_and_exports(name, headings):
     assert Path("policy.pt2").exists()
 
 
+def test_dqn_learns_resumes_exactly_exports_and_has_its_target():
+    dqn, discrete = recipe("plain_td3", "TD3 into DQN"), {"env": {"act": "discrete"}}
+    flags = LEARN["plain_td3"] | {"env": {"discrete": True}}
+    assert final_return(dqn.train(dqn.Args(**tiny("plain_td3", run_dir="learned", **flags)))) == 4
+    with pytest.raises(Crash):
+        at_step(70, crash)
+        dqn.train(dqn.Args(**tiny("plain_td3", run_dir="run", **discrete)))
+    assert_same_run(
+        dqn.train(dqn.Args(resume="run")), dqn.train(dqn.Args(**tiny("plain_td3", run_dir="whole", **discrete)))
+    )
+    dqn.play(dqn.Args(play="run", export="policy.pt2"))
+    batch = dqn.Batch(None, None, torch.ones(2, 1), torch.tensor([[2.0, 6], [8, 4]]), torch.tensor([[0], [1]]))
+    assert dqn.td_target(SimpleNamespace(critic=lambda obs: obs), batch, dqn.Args(gamma=0.5)).tolist() == [[4], [1]]
+
+
 def test_the_score_functions_jacobian_is_that_of_a_random_walks_final_state(monkeypatch):
     """Three steps of N(μ, σ²) from 0 end at z ~ N(3μ, 3σ²), where the kernel's mean has a closed form."""
     mine = recipe("ppo_kwng", FINAL_STATE)

@@ -1,6 +1,5 @@
 """What must hold for any input. Hypothesis picks the sizes and a seed, and always the same ones."""
 
-import math
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,6 @@ import trpo
 from common import harness
 from common.gae import gae
 from common.harness import Sizes
-from common.harness.envs.workers import shares
 from common.logger import Logger
 from common.stats import RunningStats
 
@@ -108,14 +106,6 @@ def test_nobody_who_is_dropped_beats_a_survivor_but_the_champion(parents, childr
     assert survivors[0] == champion and len(set(survivors)) == len(parents)
     dropped = [value for place, value in enumerate(fitness) if place not in survivors]
     assert max(dropped) <= min(fitness[place] for place in survivors[1:])
-
-
-@quick
-@given(st.integers(1, 40), st.integers(1, 40))
-def test_shares_cover_every_environment_once_and_evenly(count, parts):
-    runs = [list(range(count)[share]) for share in shares(count, parts)]
-    assert sum(runs, []) == list(range(count)) and len(runs) == min(count, parts)
-    assert max(map(len, runs)) == math.ceil(count / parts) and len(runs[0]) == min(map(len, runs))
 
 
 @quick

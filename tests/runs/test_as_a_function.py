@@ -110,7 +110,7 @@ def test_the_optuna_recipe_prunes_and_finds_the_best_trial():
     )
     assert smaller != recipe
     study = module_of(
-        "search", smaller.replace("n_trials=20", "n_trials=8").replace("Args(", "Args(episodes=1, ")
+        "search", smaller.replace("n_trials=20", "n_trials=8").replace("=rate,", "=rate, episodes=1,")
     ).study
     states = [trial.state for trial in study.trials]
     assert optuna.trial.TrialState.PRUNED in states and len({trial.params["rate"] for trial in study.trials}) == 8

@@ -1,4 +1,4 @@
-"""The README's verdicts on the ideas follow from the runs."""
+"""The docs' verdicts on the ideas follow from the runs."""
 
 import ablations
 
@@ -11,14 +11,10 @@ def runs(variant, early, final, env="Hopper-v4", budget=200, seeds=3):
     ]
 
 
-def test_the_summary_names_gains_and_losses_and_nothing_else():
+def test_the_table_has_gains_and_losses_and_marks_the_significant_ones():
     records = runs("default", 900, 1000) + runs("no-crossover", 100, 1100) + runs("no-epsilon", 900, 1000)
     records += runs("default", 0, 50, "Ant-v4") + runs("no-crossover", 30, 20, "Ant-v4")
     found = ablations.pair(records)
-    assert ablations.summary(found, "ga_eps.py") == (
-        "ε: nothing significant. Crossover: ends higher on Ant-v4; ends lower and learns sooner on Hopper-v4"
-    )
-    assert ablations.summary(found, "trpo.py") == "Not measured"
     cells = ablations.table(found).splitlines()[-1].split(" | ")
     assert cells[2:7] == ["Hopper-v4", "200", "3", "1,000", "1,100"]
     assert cells[7].startswith("**-100** (") and cells[8].startswith("**350** (")
