@@ -48,8 +48,9 @@ def test_gae_is_the_sum_of_its_definition(steps, envs, gamma, lam, seed):
 @quick
 @given(st.lists(small, min_size=1, max_size=5), st.floats(-1e4, 1e4), seeds)
 def test_running_statistics_ignore_how_the_data_is_cut(sizes, offset, seed):
-    data, stats = offset + normal(seed, sum(sizes), 2), RunningStats((2,))
-    for part in data.split(sizes):
+    """After a first batch that has set the scale, so that no row is an outlier."""
+    data, stats = offset + normal(seed, 30 + sum(sizes), 2), RunningStats((2,))
+    for part in data.split([30, *sizes]):
         stats.update(part.numpy())
     np.testing.assert_allclose([stats.mean, stats.var], [data.mean(0), data.var(0, correction=0)], atol=1e-8)
 

@@ -79,6 +79,8 @@ def load_state(objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
                 say(f"The checkpoint has no `{name}`: it starts afresh.")
         elif isinstance(kept, torch.optim.Optimizer):
             load_weights(kept, _for_this_machine(state[name], kept))
+        elif isinstance(kept, torch.nn.Module) and name != "agent":  # which may have fewer parts than it had
+            load_weights(kept, {key: state[name][key] for key in state[name].keys() & kept.state_dict().keys()})
         elif isinstance(kept, _WEIGHTS):
             load_weights(kept, state[name])
         else:
