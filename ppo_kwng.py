@@ -339,7 +339,7 @@ def ppo_loss(mean: Tensor, std: Tensor, values: Tensor, batch: Batch, clip: Tens
 
 # ---- The first idea: a Wasserstein penalty W
 # `exact_wasserstein` is the idea. The dual (Pacchiano et al., arXiv 1906.04349) estimates the same from samples alone.
-# With shared noise and small steps, both have nearly the same gradient: skip the dual on a first reading.
+# With the default shared noise, both have nearly the same gradient: skip the dual on a first reading.
 
 
 def exact_wasserstein(mean: Tensor, std: Tensor, old_mean: Tensor, old_std: Tensor) -> Tensor:

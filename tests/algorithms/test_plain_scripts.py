@@ -63,7 +63,8 @@ def test_a_run_of_plain_ppo_is_ppo_kls_without_the_penalty():
 
 
 @pytest.mark.parametrize("actors_turn", [False, True])
-def test_an_update_of_plain_td3_is_td3_uncertaintys_plain_mode(actors_turn):
+def test_an_update_of_plain_td3_is_td3_uncertaintys_plain_mode(actors_turn, monkeypatch):
+    monkeypatch.setattr(td3.ReplayBuffer, "sample", lambda buffer, count: buffer.gather(torch.randint(9, (count,))))
     flags = dict(hidden_size=5, batch_size=24, gamma=0.8, tau=0.15, policy_noise=0.6, noise_clip=0.7)
     big_args = td3.Args(uncertainty=False, norm_obs=False, norm_reward=False, **flags)
     columns = dict(o=torch.randn(9, 3), a=torch.rand(9, 2), r=torch.randn(9, 1), o2=torch.randn(9, 3))

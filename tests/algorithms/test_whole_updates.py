@@ -258,7 +258,7 @@ def in_other_units(agent, batch):
     """A buffer with the raw batch of which `batch` is the normalised form, by statistics that the agent gets."""
     mean, std = torch.tensor([3.0, -70, 0.1]), torch.tensor([2.0, 30, 0.01])
     agent.obs_units.update(torch.stack([mean - std, mean + std]))
-    agent.reward_units.update(torch.tensor([[1.0], [7]]))  # a root mean square of 5
+    agent.reward_units.update(torch.tensor([[1.0], [7]] * 20))  # a root mean square of 5
     raw = batch._replace(obs=mean + std * batch.obs, next_obs=mean + std * batch.next_obs, rewards=5 * batch.rewards)
     return types.SimpleNamespace(sample=lambda _: raw)
 

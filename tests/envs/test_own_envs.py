@@ -158,7 +158,7 @@ def test_act_takes_observations_in_their_own_shape(name):
     np.testing.assert_array_equal(agent.act(obs), expected)
     np.testing.assert_array_equal(agent.act(obs.reshape(2, 2, 6)), expected.reshape(2, 2, 2))
     for single in (obs[1], obs[1].ravel().tolist()):
-        np.testing.assert_allclose(agent.act(single), expected[1], atol=1e-6, strict=True)
+        torch.testing.assert_close(agent.act(single), expected[1], atol=1e-6, rtol=0)
     for wrong in ({"a": obs}, [{"a": 1}] * 6, obs[:, 0]):
         with pytest.raises(UsageError, match=r"shape \(batch, 6\).*spaces.flatten"):
             agent.act(wrong)

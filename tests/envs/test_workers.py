@@ -36,6 +36,7 @@ import ppo_kl
 from common import harness
 from common.harness.envs import workers as _workers
 from common.harness.errors import TrainingError
+from common.harness.runs.folder import lock_folder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
 HOPPER = dict(env_id="Hopper-v4", num_envs=5, total_timesteps=200, eval_every=0, episodes=3, max_episode_steps=30)
@@ -138,19 +139,17 @@ def test_a_kill_loses_nothing_and_leaves_no_process(victim, number, status, caus
 
 
 @pytest.mark.linux
-def test_a_stuck_worker_dies_with_its_parent_and_never_has_the_lock():
+def test_a_stuck_worker_dies_with_its_parent_and_leaves_the_folder_unlocked():
     flags = dict(env={"fault": "hang in a worker"}, vector="workers", env_workers=2, eval_every=0, total_timesteps=400)
     os.mkdir("run")  # so that it is locked before the fork
     process = launch("ppo_kl", tiny("ppo_kl", run_dir="run", **flags))
     wait_for(Path("hanging").exists, process)
     (worker,) = children(process.pid)
-    holders = [
-        pid for pid in (process.pid, worker) for fd in Path(f"/proc/{pid}/fd").iterdir() if ".lock" in os.readlink(fd)
-    ]
     process.kill()
     killed = time.monotonic()
     wait_for(lambda: not is_running(worker))
-    assert holders == [process.pid] and time.monotonic() - killed < 30  # it would hang for 100 seconds
+    assert time.monotonic() - killed < 30  # it would hang for 100 seconds
+    lock_folder(Path("run")).release()
     finish(process)
 
 

@@ -39,7 +39,7 @@ def everything(folder="run"):
 
 
 def test_a_kill_leaves_the_rows_after_the_checkpoint_beside_the_table():
-    killed()
+    killed(100)
     assert table(LOG)["Step"][-1] > saved("run")["step"]
     os.truncate(LOG, LOG.stat().st_size - 70)  # as a kill tears the last row
     assert_same_run(resume(NAME, "run"), undisturbed(NAME))

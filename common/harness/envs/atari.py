@@ -41,11 +41,13 @@ def preprocess(env: gym.Env[Any, Any], frame_skip: int | None) -> gym.Env[Any, A
     game._frameskip = 1  # the wrapper skips instead, since it needs the last two frames
     env = env.env if isinstance(env, gym.wrappers.TimeLimit) else env  # count decisions, not frames
     buttons = game.get_action_meanings()
+    game.get_action_meanings = lambda: ["NOOP"]  # which the wrapper may insist on, though Backgammon has none
     env = gym.wrappers.AtariPreprocessing(
         _without_reloading(env),
         noop_max=30 if buttons[:1] == ["NOOP"] and not game.continuous else 0,
         frame_skip=frame_skip if frame_skip and frame_skip > 1 else _FRAME_SKIP,
     )
+    del game.get_action_meanings
     return gym.wrappers.FrameStackObservation(_Serve(env) if "FIRE" in buttons[1:2] else env, 4)
 
 

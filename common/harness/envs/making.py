@@ -70,7 +70,7 @@ def _gym_make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
             warnings.filterwarnings("ignore", ".*is out of date")
             return gym.make(env_id, disable_env_checker=True, **kwargs)
     except Exception as error:
-        cause = error.__cause__ or error  # Gymnasium raises some anew
+        cause = error.__cause__ or error.__context__ or error  # Gymnasium raises some anew
         bad_keyword = any(f"keyword argument '{key}'" in str(cause) for key in kwargs)
         if _from_users_code(cause) and not (bad_keyword or isinstance(error, gym.error.Error)):
             raise
@@ -79,7 +79,7 @@ def _gym_make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
             cure = "--env-id; if it is registered with the old `gym` package, port it to Gymnasium or wrap it in Shimmy"
         elif unknown and ":" not in env_id:
             cure = f"--env-id; if a package registers it, write package:{env_id}"
-        elif isinstance(error, ImportError) and re.search(r"^[^:]*-v[23]$", env_id):
+        elif "mujoco" in str(error).lower() and re.search(r"^[^:]*-v[23]$", env_id):
             cure = "--env-id (MuJoCo tasks are -v4 or -v5)"
         else:
             cure = "--env-id and --env-kwargs" if kwargs or isinstance(error, TypeError) else "--env-id"

@@ -37,7 +37,8 @@ def _loose(objects: Mapping[str, Any]) -> dict[str, Any]:
     for name, kept in objects.items():
         is_module = isinstance(kept, torch.nn.Module)
         for path, owner in kept.named_modules(prefix=name) if is_module else [(name, kept)]:
-            leaves = tree_leaves_with_path(owner if torch.is_tensor(owner) else owner.state_dict())
+            own = owner if torch.is_tensor(owner) else owner.state_dict()
+            leaves = tree_leaves_with_path(own, is_leaf=lambda part: not isinstance(part, dict))
             entries = {"".join(f".{getattr(key, 'key', '')}" for key in keys): value for keys, value in leaves}
             held |= {_root(value) for value in [*entries.values(), *(owner.parameters() if is_module else ())]}
             names = {key.rpartition(".")[2].strip("_") for key in entries}
