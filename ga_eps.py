@@ -174,7 +174,7 @@ class Agent(nn.Module):
         genes = []
         for inputs, outputs in self.shapes:
             layer = torch.randn(args.num_parents, (inputs + 1) * outputs)
-            genes.append(layer / math.sqrt(inputs + 1))
+            genes.append(0.1 * layer / math.sqrt(inputs + 1))  # small, so that the timid mutations count from the start
         self.register_buffer("genomes", torch.cat(genes, dim=1))
         self.fitness = np.zeros(args.num_parents)  # the mean over each parent's episodes; meaningless if it has none
         self.plays = np.zeros(args.num_parents, np.int64)  # how many those were
@@ -522,7 +522,8 @@ def merge_statistics(agent: Agent, outcomes: list[Outcome]) -> None:
     for outcome in outcomes:  # in the tasks' order, whoever played them
         if outcome.obs_moments:
             agent.obs_stats.merge(outcome.length, *outcome.obs_moments)
-    if agent.args.norm_obs and agent.obs_stats.count:  # images have no statistics
+    # Images have no statistics. The first ones are from a single episode: following their jump would inflate weights.
+    if agent.args.norm_obs and agent.obs_stats.count and agent.generation:
         rescale(agent, old_mean, old_std)
 
 

@@ -24,7 +24,7 @@ def pick_device(args: RunArgs) -> torch.device:
         return torch.device(args.device)
     if not args.cuda:
         return torch.device("cpu")
-    reason = _why_unusable("cuda") if torch.cuda.is_available() else "none was found"
+    reason = _why_unusable("cuda") if torch.cuda.is_available() else "there is no CUDA device"
     if reason:
         build = f"is for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
         needs = ", which needs driver 580 and a Turing card" if str(torch.version.cuda).startswith("13") else ""

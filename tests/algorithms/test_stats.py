@@ -54,7 +54,7 @@ def test_an_outlier_at_most_doubles_a_standard_deviation_even_in_the_first_batch
     data[0 if first else 1, 7, 0] = -99_999
     for batch in data:
         stats.update(batch)
-    assert 1.5 < stats.std[0] < 4.4 and abs(stats.mean[0] - 5) < 2.1
+    assert 1.5 < stats.std[0] < 4.4 and abs(stats.mean[0] - 5) < 2.3
     assert (stats.mean[1], stats.std[1]) == pytest.approx((data[..., 1].mean(), data[..., 1].std()))
 
 

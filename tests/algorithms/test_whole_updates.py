@@ -289,7 +289,7 @@ def test_td3(turn, bonus, dropout, noise, monkeypatch):
     args = td3.Args(policy_noise=0.6, noise_clip=0.7, rnd_hidden_size=4, **OFF_POLICY | flags)
     agent, target, optimizers, batch, unit = off_policy_problem(td3, args)
     live, slow, start = copy.deepcopy(agent), copy.deepcopy(target), flat(agent)
-    agent.rnd.error_units.update(torch.tensor([[0.1, 2], [0.7, 14]]))  # root mean squares of 0.5 and 10
+    agent.rnd.error_units.update(torch.tensor([[0.1, 2], [0.7, 14]] * 20))  # root mean squares of 0.5 and 10
     masks = []
 
     def drop(inputs, rate):

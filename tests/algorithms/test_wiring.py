@@ -231,4 +231,4 @@ def test_the_first_generation_keeps_its_weights_and_sees_normalised_observations
     seen = torch.cat([obs for _, obs in inputs])
     assert 0.5 < seen[:, 0].std() < 1.5 and seen[:, 0].mean().abs() < 1
     ((weights, _),) = ga.unpack(agent.genomes, agent.shapes)
-    assert weights.abs().min() > 0 and weights.std() > 0.1
+    assert weights.abs().min() > 0 and 0.02 < weights.std() < 0.1
