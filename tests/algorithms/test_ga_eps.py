@@ -156,6 +156,7 @@ def test_short_and_long_episodes_count_equally_and_the_statistics_see_every_step
 
 
 def merge(agent, seen):
+    agent.generation = 1  # after the first, nothing is rescaled
     ga.merge_statistics(agent, [ga.score(np.ones(len(seen)), moments(seen), 0, agent.args)])
 
 
