@@ -30,10 +30,10 @@ SCRIPTS = {
     "ga_eps": ("bounded Box, discrete", "Swimmer-v4", ("fitness/champion", "fitness/std", "population/spread")),
 }  # fmt: skip
 IDEAS = {
-    "ppo_kwng": "PPO that measures a step by how far the actions move, and not the weights. It penalises that distance,"
-    " and picks the direction that gains most for it.",
+    "ppo_kwng": "PPO that penalises how far its actions move, and steps in the direction that improves the policy most"
+    " for a given movement.",
     "ppo_kl": "PPO with a penalty on how much the action probabilities change. The penalty's weight adapts.",
-    "trpo": "The best step that changes the action probabilities by no more than a set amount.",
+    "trpo": "It takes the best step that stays within a limit on how much the action probabilities change.",
     "td3_uncertainty": "TD3 that explores most where dropout changes its action most. It also measures how unfamiliar"
     " each state is.",
     "ddpg_replay": "DDPG that learns how much noise to add to each action, and which actions to vary together.",
