@@ -113,6 +113,20 @@ def test_kwng_keeps_each_states_test_functions_from_epoch_to_epoch(monkeypatch):
     assert [int(beta.flatten(1).any(1).sum()) for beta in seen] == [0, 8, 16, 16] * 2
 
 
+def test_kwng_counts_its_gradient_steps_across_rollouts(monkeypatch):
+    steps = spy(monkeypatch, ppo_kwng, "descend")
+    adapted = before_each(monkeypatch, ppo_kwng, "adapt_damping", lambda *_: len(steps) - 1)
+    train("ppo_kwng", "run", total_timesteps=48, update_epochs=2, kwng_adapt_every=5, **QUIET)
+    assert adapted == [0, 5, 10]
+
+
+@pytest.mark.parametrize("name", ["ppo_kl", "trpo"])
+def test_with_masks_a_policy_that_has_not_moved_has_no_divergence(name):
+    still = dict(learning_rate=1e-12) if name == "ppo_kl" else dict(max_kl=1e-9)
+    folder = train(name, "run", {"by": "info"}, env_id="case_envs:Strict-v0", total_timesteps=16, **still, **QUIET)
+    assert scalars(folder)["losses/kl"][0][1] == pytest.approx(0, abs=1e-6)
+
+
 def test_trpo_steps_once_on_each_rollout_and_fits_the_critic_to_its_returns(monkeypatch):
     batches, steps = spy(monkeypatch, trpo, "collect"), spy(monkeypatch, trpo, "update_actor")
     fits = spy(monkeypatch, trpo, "critic_loss")
@@ -186,6 +200,20 @@ def test_the_updates_are_as_many_as_were_earned(name, monkeypatch):
     assert len(updates) == 12 and all(arguments[0] is not arguments[1] for arguments, _ in updates)
 
 
+def test_td3_draws_masks_and_takes_snapshots_each_on_its_own_schedule(monkeypatch):
+    masks, snapshots = spy(monkeypatch, td3.Posterior, "redraw_masks"), spy(monkeypatch, td3.Posterior, "take_snapshot")
+    train("td3_uncertainty", "run", total_timesteps=26, mask_refresh=4, snapshot_every=10, **QUIET)
+    assert (len(masks), len(snapshots)) == (7, 2)
+
+
+@pytest.mark.parametrize("name", WITH_UNITS)
+def test_prefilled_transitions_shorten_the_random_warm_up(name, monkeypatch):
+    log = train(name, "logged", total_timesteps=10, learning_starts=4, **QUIET) / "experiences_log.txt"
+    random_steps = spy(monkeypatch, load(name), "to_uniform")
+    train(name, "run", total_timesteps=12, prefill=str(log), **QUIET)
+    assert len(random_steps) == (16 - 10) // 2
+
+
 # ---- The genetic algorithm
 
 
@@ -232,3 +260,10 @@ def test_the_first_generation_keeps_its_weights_and_sees_normalised_observations
     assert 0.5 < seen[:, 0].std() < 1.5 and seen[:, 0].mean().abs() < 1
     ((weights, _),) = ga.unpack(agent.genomes, agent.shapes)
     assert weights.abs().min() > 0 and 0.02 < weights.std() < 0.1
+
+
+def test_a_warm_start_forgets_what_every_parent_scored(monkeypatch):
+    train("ga_eps", "source", total_timesteps=30, **QUIET)
+    plays = before_each(monkeypatch, ga, "next_generation", lambda agent, *_: agent.plays.tolist())
+    train("ga_eps", "run", init_from="source", total_timesteps=15, **QUIET)
+    assert plays == [[0, 0]] and ga.load_agent("source").plays.all()

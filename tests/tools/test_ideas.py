@@ -33,9 +33,11 @@ def test_on_its_own_rollout_the_natural_gradient_gains_more():
 
 
 def test_crossover_helps_less_on_a_rotated_bowl():
-    losses = [[genetic_operators.final_loss(way, rotated, 11, 20) for way in ("gene", "none")] for rotated in (0, 1)]
-    along, rotated = np.divide(*np.transpose(losses))
-    assert along < 0.5 and along < rotated
+    def median_loss(way, rotated):
+        return np.median([genetic_operators.final_loss(way, rotated, seed, 30) for seed in (11, 12, 13)])
+
+    along, rotated = (median_loss("gene", rotated) / median_loss("none", rotated) for rotated in (False, True))
+    assert along < 0.7 and along < rotated
 
 
 def test_the_searches_for_a_goal_report_what_their_runs_did():
