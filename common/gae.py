@@ -14,7 +14,7 @@ def gae(
     """
     deltas = rewards + gamma * next_values * ~terminated - values
     decays = gamma * lam * (~done).to(deltas.dtype)
-    advantages = [torch.zeros_like(deltas[0])]
-    for delta, decay in zip(deltas.flip(0), decays.flip(0), strict=True):
-        advantages.append(delta + decay * advantages[-1])
-    return torch.stack(advantages[:0:-1])
+    advantages, decay = deltas.numpy(force=True), decays.numpy(force=True)  # numpy is faster at many small steps
+    for t in reversed(range(len(advantages) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]
+    return torch.as_tensor(advantages, device=deltas.device)
