@@ -233,7 +233,7 @@ class Agent(nn.Module):
         """Raw observations as the networks take them. Only training lets the statistics `learn`."""
         if learn and self.norm_obs:
             self.obs_stats.update(obs)
-        return torch.as_tensor(self.normalize(obs), device=self.actor[0].weight.device)
+        return torch.as_tensor(self.normalize(obs), device=self.actor[0].weight.device)  # type: ignore[arg-type]
 
     @harness.compilable  # only for speed: torch.compile, with --compile
     def sample(self, obs: Tensor, masks: Tensor) -> Tensor:

@@ -22,4 +22,4 @@ class Echo(gym.Env[np.ndarray, np.ndarray]):
         return np.array([self.number], np.float32), reward, self.time == 4, False, {}
 
 
-gym.register("Echo-v0", Echo)
+gym.register("Echo-v0", Echo)  # type: ignore[arg-type]

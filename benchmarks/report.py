@@ -185,7 +185,7 @@ def table(records: list[Record]) -> str:
             seeds = "; ".join(
                 f"{run['seed']}: {number(run['score'])}{' (resumed)' * run.get('resumed', False)}" for run in runs
             )
-            last = number(np.mean(training)) if training else ""
+            last = number(float(np.mean(training))) if training else ""
             lines.append(markdown_row(env, label, f"{runs[0]['budget']:,}", score, seeds, last))
     return "\n".join(lines)
 

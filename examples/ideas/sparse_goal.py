@@ -47,7 +47,7 @@ def explored(explorer: str, seed: int, steps: int = 1500) -> tuple[str, int]:
         log = read_table(folder / "experiences_log.txt")
     successes = log["Step"][log["r"] > 0]
     visits, *_ = np.histogram2d(log["o2_0"], log["o2_1"], bins=10, range=[(-1, 1), (-1, 1)])
-    return f"{successes[0]:,.0f}" if len(successes) else "never", np.count_nonzero(visits)
+    return f"{successes[0]:,.0f}" if len(successes) else "never", int(np.count_nonzero(visits))
 
 
 def main(seeds: tuple[int, ...] = (1, 2, 3, 4)) -> None:
