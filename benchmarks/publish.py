@@ -30,12 +30,12 @@ SCRIPTS = {
     "ga_eps": ("bounded Box, discrete", "Swimmer-v4", ("fitness/champion", "fitness/std", "population/spread")),
 }  # fmt: skip
 IDEAS = {
-    "ppo_kwng": "PPO that penalises how far its actions move, and steps in the direction that improves the policy most"
-    " for a given movement.",
+    "ppo_kwng": "PPO with two additions. A Wasserstein penalty limits how far an update moves the actions. A natural"
+    " gradient finds the update that gains most for that distance.",
     "ppo_kl": "PPO with a penalty on how much the action probabilities change. The penalty's weight adapts.",
     "trpo": "It takes the best step that stays within a limit on how much the action probabilities change.",
-    "td3_uncertainty": "TD3 that explores most where dropout changes its action most. It also measures how unfamiliar"
-    " each state is.",
+    "td3_uncertainty": "TD3 that explores most where dropout changes its action most. It can also pay a bonus for"
+    " unfamiliar states.",
     "ddpg_replay": "DDPG that learns how much noise to add to each action, and which actions to vary together.",
     "ga_eps": "A genetic algorithm: it mixes and mutates the weights of the best policies, and takes no gradient.",
 }

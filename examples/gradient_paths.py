@@ -69,7 +69,7 @@ def follow(direction_at: Callable[[Tensor, Tensor], Tensor], start: tuple[float,
 
 
 def loss_after_sgd(damping: float | None, scale: float) -> float:
-    """After 50 steps at a rate of 0.05 from the first start, with μ = scale·θ₀. `None` follows the gradient."""
+    """After 50 steps at a rate of 0.05 from the first start, with μ = scale·w. `None` follows the gradient."""
     scales = torch.tensor([scale, 1.0])
     theta = torch.tensor([STARTS[0][0], np.log(STARTS[0][1])], dtype=torch.float32) / scales
     for _ in range(50):
@@ -97,7 +97,7 @@ def main(out: Path = Path("gradient_paths.png")) -> None:
     axes.set(xlabel="μ", ylabel="σ", aspect="equal", title="From two policies (●) to the best one (★)")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(out, dpi=90)
-    print(f"Drew {out}\n\n| Loss after 50 steps | μ = θ₀ | μ = 0.01·θ₀ |\n|---|---|---|")
+    print(f"Drew {out}\n\n| Loss after 50 steps | μ = w | μ = 0.01·w |\n|---|---|---|")
     for label, damping in [("Gradient", None), ("KWNG, ε = 1e-8", 1e-8), ("KWNG, ε = 1", 1)]:
         print(f"| {label} | {loss_after_sgd(damping, 1):.4f} | {loss_after_sgd(damping, 0.01):.4f} |")
 

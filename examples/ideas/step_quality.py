@@ -81,7 +81,7 @@ def relative_gains(folder: Path, own: int = 20, fresh: int = 40) -> dict[float, 
 def main(folder: tyro.conf.Positional[Path]) -> None:
     torch.set_num_threads(1)
     gains = relative_gains(folder)
-    print_header("Natural gradient", "Gain on its own rollout", "Gain on fresh rollouts")
+    print_header("Natural gradient", "Ratio on its own rollout", "Ratio on fresh rollouts")
     for damping, (own, fresh) in gains.items():
         print_row(f"ε = {damping}", f"{own:.2f}", f"{fresh:.2f}")
 

@@ -71,7 +71,7 @@ def main(seeds: tuple[int, ...] = (1, 2, 3)) -> None:
     for coefficient in (0, 0.1, 1, 10):
         print_row(coefficient, by_seed([distance_moved(*rollout, coefficient) for rollout in rollouts]))
 
-    print_header("The dual's noise", "Cosine after a small move", "After a large move", "Slope in log σ at first")
+    print_header("The dual's noise", "Cosine after a small move", "After a large move", "Derivative in log σ")
     for title, shared_noise in [("Shared", True), ("Independent", False)]:
         dual = replace(ARGS, shared_noise=shared_noise)
         small = [cosine(*rollout, dual, coefficient=10) for rollout in rollouts]
