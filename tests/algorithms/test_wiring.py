@@ -14,6 +14,7 @@ import ppo_kl
 import ppo_kwng
 import td3_uncertainty as td3
 import trpo
+from common.stats import RunningUnits
 
 QUIET = dict(episodes=0, checkpoint_every=0)
 
@@ -169,6 +170,15 @@ def test_plain_td3_explores_with_its_noise_and_its_statistics_follow_the_data():
     assert noise.std() == pytest.approx(0.05, rel=0.15) and rows[:1000, 3:5].std() == pytest.approx(3**-0.5, rel=0.05)
     torch.testing.assert_close(agent.obs_units.mean, rows[:, :3].mean(0), atol=0.05, rtol=0)
     assert agent.reward_units.spread == pytest.approx(3)
+
+
+@pytest.mark.parametrize("name", OFF_POLICY)
+def test_the_critics_follow_the_rewards_scale_only_after_the_warm_up(name, monkeypatch):
+    tracked = spy(monkeypatch, RunningUnits, "track")
+    train(name, "run", total_timesteps=24, **QUIET)
+    reward_units = next(arguments[0] for arguments, _ in tracked if len(arguments) == 3)
+    layers = [arguments[2] for arguments, _ in tracked if arguments[0] is reward_units]
+    assert [bool(each) for each in layers] == [False] * 8 + [True] * 4
 
 
 @pytest.mark.parametrize(("name", "noises"), [("td3_uncertainty", 2), ("ddpg_replay", 1)])

@@ -146,6 +146,7 @@ def test_a_stuck_worker_dies_with_its_parent_and_leaves_the_folder_unlocked():
     wait_for(Path("hanging").exists, process)
     (worker,) = children(process.pid)
     process.kill()
+    process.wait()
     killed = time.monotonic()
     wait_for(lambda: not is_running(worker))
     assert time.monotonic() - killed < 30  # it would hang for 100 seconds
