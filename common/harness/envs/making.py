@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import operator
 import os
 import re
 import sys
@@ -31,7 +32,7 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
     if "max_episode_steps" in kwargs:
         raise UsageError("the time limit has a flag of its own: move it from --env-kwargs to --max-episode-steps")
-    guard = Guard()
+    guard: Any = operator.call if is_stock(args.env_id) else Guard()  # a guard adds two system calls to each step
     env = guard(_gym_make, args.env_id, kwargs)
     try:
         limit = args.max_episode_steps or (env.spec and env.spec.max_episode_steps) or 0
@@ -52,7 +53,7 @@ def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None
 
 
 def is_stock(env_id: str) -> bool:
-    """Whether this is one of Gymnasium's or ALE's own tasks, whose copies are known to be independent."""
+    """Whether this is one of Gymnasium's or ALE's own tasks, whose copies are independent. It registers ALE's games."""
     atari.register_games(env_id)
     name = env_id.removeprefix("ale_py:").removeprefix("gymnasium:")
     makers = [spec.entry_point for spec in gym.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
@@ -60,7 +61,6 @@ def is_stock(env_id: str) -> bool:
 
 
 def _gym_make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
-    atari.register_games(env_id)
     if ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

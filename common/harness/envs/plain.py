@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch.utils._pytree import tree_map, tree_map_only
 
-from common.harness.envs.contract import Guard, breach, checked_result, declared_space, first_reset, layers
+from common.harness.envs.contract import breach, checked_result, declared_space, first_reset, layers
 from common.harness.envs.spaces import Sizes, as_pixels, channels_first, image_shape, layout_of
 from common.harness.errors import TrainingError, UsageError, say_once
 from common.harness.flags import RunArgs
@@ -26,7 +26,7 @@ _STOCK_SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.", "ale_py.
 class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
     """Observations are fresh flat arrays (or channels-first images); actions are flat, or count from 0."""
 
-    def __init__(self, env: gym.Env[Any, Any], args: RunArgs, images: bool, guard: Guard, limit: int) -> None:
+    def __init__(self, env: gym.Env[Any, Any], args: RunArgs, images: bool, guard: Any, limit: int) -> None:
         super().__init__(env)
         self._id, self._logged, self._guard = args.env_id, args.log_info, guard
         self.info_keys = tuple(dict.fromkeys(("is_success", *self._logged)))
