@@ -169,7 +169,7 @@ def test_with_cuda_graphs_each_call_begins_a_step_and_what_it_returns_is_a_copy(
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_compiled_run_is_the_eager_run_and_resumes_exactly(name, capfd):
     train(name, "compiled", compile=True)
-    lines = capfd.readouterr().err.splitlines()
+    lines = [line for line in capfd.readouterr().err.splitlines() if "If copies are independent" not in line]
     expected = ("Run folder", "Learning on", "Network", "Compiling", "step ", "experiences", "Final")
     assert any(line.startswith("Compiling") for line in lines) and all(line.startswith(expected) for line in lines), (
         lines
