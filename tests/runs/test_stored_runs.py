@@ -18,7 +18,7 @@ STORED = [(path.parent.name, path.name) for path in sorted((ROOT / "tests/fixtur
 @pytest.mark.parametrize(("release", "folder"), STORED)
 def test_a_stored_run_plays_to_its_score_and_resumes(release, folder, capsys):
     name = folder.partition(".")[0]
-    assert saved(stored_run(folder, "run", release))["format"] == (2 if release == "ba2686e" else 1)
+    assert saved(stored_run(folder, "run", release))["format"] == (2 if release in ("ba2686e", "b19a16a") else 1)
     assert np.mean(play(name, "run", episodes=2)) == pytest.approx(final_return("run"), abs=1e-4)
     before = table("run/episodes.tsv")["return"]
     after = table(resume(name, "run", total_timesteps=160) / "episodes.tsv")["return"]
