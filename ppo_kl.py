@@ -415,15 +415,10 @@ def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args)
 
 
 @harness.compilable
-def descend(
-    agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, rows: Tensor, beta: Tensor, args: Args
-) -> Named:
-    """One step down the loss's clipped gradient."""
-    optimizer.zero_grad()
+def compute_gradients(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args) -> Named:
     loss, logs = ppo_loss(agent, batch, rows, beta, args)
     loss.backward()
     nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-    optimizer.step()
     return logs
 
 
@@ -441,7 +436,11 @@ def minibatches(batch: Batch, args: Args) -> Iterator[Tensor]:
 
 def learn(agent: Agent, optimizer: torch.optim.Optimizer, beta: Tensor, batch: Batch, args: Args) -> Named:
     """The epochs of one rollout. No tensor is read in Python, by an `if` or `.item()`, which would stall a GPU."""
-    history = [descend(agent, optimizer, batch, rows, beta, args) for rows in minibatches(batch, args)]
+    history = []
+    for rows in minibatches(batch, args):
+        optimizer.zero_grad()
+        history.append(compute_gradients(agent, batch, rows, beta, args))
+        optimizer.step()
 
     with torch.no_grad():  # β adapts to how far the policy has moved
         policy, _ = agent(batch.obs, batch.masks)

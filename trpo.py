@@ -420,13 +420,10 @@ def critic_loss(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> T
 
 
 @harness.compilable
-def descend(critic: nn.Module, optimizer: torch.optim.Optimizer, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
-    optimizer.zero_grad()
+def critic_gradients(critic: nn.Module, obs: Tensor, returns: Tensor, l2: float) -> Tensor:
     loss = critic_loss(critic, obs, returns, l2)
     loss.backward()
-    loss = loss.detach()
-    optimizer.step()
-    return loss
+    return loss.detach()
 
 
 def minibatches(batch: Batch, args: Args) -> Iterator[Tensor]:
@@ -438,7 +435,9 @@ def fit_critic(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, arg
     returns = batch.advantages + batch.old_values
     losses = []
     for rows in minibatches(batch, args):
-        losses.append(descend(agent.critic, optimizer, batch.obs[rows], returns[rows], args.critic_l2))
+        optimizer.zero_grad()
+        losses.append(critic_gradients(agent.critic, batch.obs[rows], returns[rows], args.critic_l2))
+        optimizer.step()
     return {
         "losses/value_loss": torch.stack(losses).mean(),
         "losses/explained_variance": explained_variance(batch.old_values, returns),

@@ -171,14 +171,11 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
 
 @harness.compilable
-def descend(agent: Agent, optimizer: torch.optim.Optimizer, minibatch: Batch, args: Args) -> dict[str, Tensor]:
-    optimizer.zero_grad()
+def compute_gradients(agent: Agent, minibatch: Batch, args: Args) -> dict[str, Tensor]:
     loss, logs = ppo_loss(agent, minibatch, args)
     loss.backward()
-    logs = {tag: value.detach() for tag, value in logs.items()}
     nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-    optimizer.step()
-    return logs
+    return {tag: value.detach() for tag, value in logs.items()}
 
 
 def learn(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
@@ -186,7 +183,9 @@ def learn(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Ar
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(batch.obs), device=batch.obs.device).chunk(args.num_minibatches):
             minibatch = Batch(*[column[rows] for column in batch])
-            logs = descend(agent, optimizer, minibatch, args)
+            optimizer.zero_grad()
+            logs = compute_gradients(agent, minibatch, args)
+            optimizer.step()
     return logs
 
 

@@ -177,24 +177,30 @@ def actor_loss(agent: Agent, obs: Tensor) -> Tensor:
 
 
 @harness.compilable
-def update_critics(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict:
-    optimizer.zero_grad()
+def critic_gradients(agent: Agent, target: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
     loss = critic_loss(agent, batch, td_target(target, batch, args))
     loss.backward()
-    logs = {"losses/qf_loss": loss.detach()}
-    optimizer.step()
-    return logs
+    return {"losses/qf_loss": loss.detach()}
 
 
 @harness.compilable
-def update_actor(agent: Agent, target: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict:
-    optimizer.zero_grad()
+def actor_gradients(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
     loss = actor_loss(agent, batch.obs)
     loss.backward(inputs=list(agent.actor.parameters()))  # through the critic, but not into its weights
-    logs = {"losses/actor_loss": loss.detach()}
-    optimizer.step()
-    for slow, live in zip(target.parameters(), agent.parameters(), strict=True):
-        slow.lerp_(live.detach(), args.tau)  # slow ← (1 − τ)·slow + τ·live
+    return {"losses/actor_loss": loss.detach()}
+
+
+def learn(agent: Agent, target: Agent, optimizers: dict, batch: Batch, actors_turn: bool, args: Args) -> dict:
+    """One TD3 update, and what to log."""
+    optimizers["critics"].zero_grad()
+    logs = critic_gradients(agent, target, batch, args)
+    optimizers["critics"].step()
+    if actors_turn:  # the actor waits for the critics to settle
+        optimizers["actor"].zero_grad()
+        logs |= actor_gradients(agent, batch, args)
+        optimizers["actor"].step()
+        for slow, live in zip(target.parameters(), agent.parameters(), strict=True):
+            slow.lerp_(live.detach(), args.tau)  # slow ← (1 − τ)·slow + τ·live
     return logs
 
 
@@ -231,9 +237,7 @@ def train(args: Args) -> Path:
             if run.step > args.learning_starts:
                 for number in range(run.step - args.num_envs, run.step):  # one update for each new transition
                     batch = buffer.sample(args.batch_size, agent)
-                    logs |= update_critics(agent, target, optimizers["critics"], batch, args)
-                    if number % args.policy_frequency == 0:  # the actor waits for the critics to settle
-                        logs |= update_actor(agent, target, optimizers["actor"], batch, args)
+                    logs |= learn(agent, target, optimizers, batch, number % args.policy_frequency == 0, args)
             if run.every(100):
                 run.log(logs)
             run.end_iteration(agent.act)  # evaluate, save, stop on a signal

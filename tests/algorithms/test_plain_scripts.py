@@ -83,10 +83,8 @@ def test_an_update_of_plain_td3_is_td3_uncertaintys_plain_mode(actors_turn, monk
         if script is td3:
             td3.learn(agent, target, td3.Optimizers(*optimizers), big_buffer, actors_turn, args)
         else:
-            batch = plain_buffer.sample(24, agent)
-            plain_td3.update_critics(agent, target, optimizers[1], batch, args)
-            if actors_turn:
-                plain_td3.update_actor(agent, target, optimizers[0], batch, args)
+            named = dict(zip(("actor", "critics"), optimizers, strict=True))
+            plain_td3.learn(agent, target, named, plain_buffer.sample(24, agent), actors_turn, args)
         ends.append(flat(agent.actor, agent.critics, target.actor, target.critics))
     torch.testing.assert_close(*ends)
     assert (ends[0] - start.flatten()).abs().max() > 1e-3

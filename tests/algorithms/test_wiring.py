@@ -34,10 +34,10 @@ def test_each_epoch_has_every_row_once_in_an_order_of_its_own(name, monkeypatch)
     script = load(name)
     batches = spy(monkeypatch, script, "collect")
     function, first_obs = {
-        "ppo_kl": ("descend", lambda _, __, batch, rows, *___: batch.obs[rows]),
+        "ppo_kl": ("compute_gradients", lambda _, batch, rows, *__: batch.obs[rows]),
         "ppo_kwng": ("descent_directions", lambda _, __, batch, draws, *___: batch.obs[draws.rows]),
-        "trpo": ("descend", lambda _, __, obs, *___: obs),
-        "plain_ppo": ("descend", lambda _, __, minibatch, ___: minibatch.obs),
+        "trpo": ("critic_gradients", lambda _, obs, *__: obs),
+        "plain_ppo": ("compute_gradients", lambda _, minibatch, __: minibatch.obs),
     }[name]
     seen = before_each(monkeypatch, script, function, first_obs)
     train(name, "run", total_timesteps=16, update_epochs=3, num_minibatches=4, **QUIET)
@@ -142,10 +142,10 @@ def test_trpo_steps_once_on_each_rollout_and_fits_the_critic_to_its_returns(monk
 
 @pytest.mark.parametrize(("frequency", "turns"), [(2, [0, 2, 4, 6]), (4, [0, 4])])
 def test_plain_td3s_actor_waits_and_each_transition_earns_one_update(frequency, turns, monkeypatch):
-    critics = spy(monkeypatch, plain_td3, "update_critics")
-    actors = before_each(monkeypatch, plain_td3, "update_actor", lambda *_: len(critics) - 1)
+    critics = spy(monkeypatch, plain_td3, "critic_gradients")
+    actors = before_each(monkeypatch, plain_td3, "actor_gradients", lambda *_: len(critics) - 1)
     train("plain_td3", "run", total_timesteps=24, policy_frequency=frequency, batch_size=7, **QUIET)
-    assert actors == turns and [len(arguments[3].obs) for arguments, _ in critics] == [7] * 8
+    assert actors == turns and [len(arguments[2].obs) for arguments, _ in critics] == [7] * 8
 
 
 @pytest.mark.parametrize("name", OFF_POLICY)

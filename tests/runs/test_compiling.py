@@ -1,16 +1,20 @@
 """--compile and --cuda-graphs. Most tests here trace as a real run does, but run the graphs eagerly."""
 
+import ast
 import dataclasses
 import subprocess
 import sys
 import time
+import uuid
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
     ENVIRON,
+    OFF_POLICY,
     ON_POLICY,
+    ROOT,
     SCRIPTS,
     SHIPPED,
     VECTORISED,
@@ -19,9 +23,12 @@ from helpers import (
     at_step,
     crash,
     load,
+    module_of,
+    path_of,
     resume,
     saved,
     spy,
+    tiny,
     train,
 )
 from torch._dynamo.utils import counters
@@ -70,20 +77,77 @@ def assert_same_weights(first, second, atol):
     [(name, {}) for name in VECTORISED] + [pytest.param(*mode, marks=slow) for mode in MODES],
     ids=str,
 )
-def test_only_the_optimizer_breaks_a_graph_and_falling_rates_compile_nothing_anew(name, flags, graphs, monkeypatch):
+def test_no_graph_breaks_and_falling_rates_compile_nothing_anew(name, flags, graphs, monkeypatch):
     counts, save_if_due = {}, harness.Run.save_if_due
     monkeypatch.setattr(
         harness.Run, "save_if_due", lambda run: (counts.update({run.step: len(graphs)}), save_if_due(run))
     )
+    in_parts = spy(monkeypatch, compiling._Compiler, "_make_traceable")
     train(name, "compiled", compile=True, episodes=0, **flags)
-    assert counts[48] == counts[96] >= 3
-    assert all("Optimizer.zero_grad" in cause or "_dynamo.graph_break()" in cause for cause in counters["graph_break"])
+    assert counts[48] == counts[96] >= 2
+    assert (in_parts and name == "ppo_kwng") or not counters["graph_break"]  # whose `descend` only steps
     outputs = [node for graph, _ in graphs for node in graph.graph.output_node().all_input_nodes]
-    assert not any(
-        getattr(node.meta["example_value"], "requires_grad", 0) for node in outputs
-    )  # no backward is left out
-    assert any("addcdiv" in graph.code or "alpha" in graph.code or "addcmul" in graph.code for graph, _ in graphs)
+    assert not any(getattr(node.meta["example_value"], "requires_grad", 0) for node in outputs)
     assert_same_weights("compiled", train(name, "eager", episodes=0, **flags), atol=2e-4)
+
+
+BREAKS = {
+    "print": "print(end='')",
+    "if": "SEEN.append(1) if {0}.sum() > 1e9 else None",
+    "item": "SEEN.append({0}.sum().item())",
+}
+LOSSES = [("ppo_kwng", "ppo_loss"), ("ppo_kl", "ppo_loss"), ("trpo", "critic_loss"), ("plain_ppo", "ppo_loss")]
+LOSSES += [(name, loss) for name in OFF_POLICY for loss in ("critic_loss", "actor_loss")] + [("ga_eps", "forward")]
+QUICK = [("today", "plain_ppo", "ppo_loss", "if"), ("0.3.0", "plain_td3", "actor_loss", "print")]
+
+
+def edited(release, name, function, statement):
+    """A copy in which `function` has one more statement just before its last. {0} stands for what it returns."""
+    path = path_of(name) if release == "today" else ROOT / f"tests/fixtures/b19a16a/{name}/{name}.py"
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    (body,) = [node.body for node in tree.body if getattr(node, "name", "") == function]
+    result = "(result[0] if isinstance(result, tuple) else result)"
+    body[-1:] = ast.parse(f"result = {ast.unparse(body[-1].value)}\n{statement.format(result)}\nreturn result").body
+    return module_of(f"edited_{uuid.uuid4().hex}", "SEEN = []\n" + ast.unparse(tree))
+
+
+@pytest.mark.parametrize(
+    ("release", "name", "loss", "kind"),
+    [
+        pytest.param(*case, marks=() if case in QUICK else slow)
+        for case in [(release, *loss, kind) for release in ("today", "0.3.0") for loss in LOSSES for kind in BREAKS]
+    ],
+)
+def test_with_a_graph_break_in_a_loss_a_compiled_run_ends_on_the_eager_weights(release, name, loss, kind, graphs):
+    mine = edited(release, name, loss, BREAKS[kind])
+    mine.train(mine.Args(**tiny(name, run_dir="compiled", compile=True, episodes=0)))
+    mine.train(mine.Args(**tiny(name, run_dir="eager", episodes=0)))
+    assert graphs
+    assert_same_weights("compiled", "eager", atol=2e-5)
+
+
+def test_a_breakpoint_in_a_compiled_function_says_what_to_do(graphs):
+    mine, hook = edited("today", "trpo", "critic_loss", "breakpoint()"), sys.breakpointhook
+    with pytest.raises(UsageError, match="give --no-compile"):
+        mine.train(mine.Args(**tiny("trpo", compile=True)))
+    assert sys.breakpointhook is hook
+
+
+def test_a_run_leaves_its_callers_compiled_functions_and_settings_alone(graphs):
+    theirs, settings = [], []
+    function = torch.compile(lambda x: x.sin(), backend=lambda graph, _: theirs.append(graph) or graph)
+    function(torch.ones(2))
+    at_step(20, lambda: settings.append(torch._dynamo.config.trace_autograd_ops))
+    train("trpo", "run", compile=True, total_timesteps=32)
+    function(torch.ones(2))
+    assert len(theirs) == 1 and settings == [torch._dynamo.config.trace_autograd_ops]
+
+
+def test_a_programs_later_runs_compile_as_its_first_did(graphs):
+    for _ in range(torch._dynamo.config.recompile_limit + 2):
+        with compiling.compiling(torch.device("cpu"), cuda_graphs=False):
+            harness.compilable(lambda x: x.cos())(torch.ones(2))
+    assert len(graphs) == torch._dynamo.config.recompile_limit + 2
 
 
 def test_a_cuda_graph_would_not_copy_the_buffer(graphs):
@@ -254,7 +318,7 @@ def test_with_cuda_graphs_an_optimizer_holds_no_output_of_a_graph(graphs):
 def test_the_pace_and_the_time_left_ignore_the_compile(monkeypatch, capsys):
     now = [0.0]
 
-    def slowly(function, backend, dynamic):
+    def slowly(function, backend, **_):
         now[0] += 100
         backend.graphs += 1
         return function
