@@ -8,6 +8,8 @@ ever. The population is one tensor, and one batched pass acts for every living e
 Deb and Agrawal, Simulated Binary Crossover for Continuous Search Space (1995); related: Such et al., Deep
 Neuroevolution (arXiv 1712.06567).
 
+This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+
     python ga_eps.py --env-id CartPole-v1 --total-timesteps 3e5
     python ga_eps.py --env-id Hopper-v4 --total-timesteps 2e6 --survival-bonus 1
     python ga_eps.py --play runs/<folder> --capture-video
@@ -99,6 +101,11 @@ class Args(harness.RunArgs):
 
     CHANGEABLE = (*harness.RunArgs.CHANGEABLE, "num_envs", "ray_address", "num_workers")  # on a resume
     NETWORK = ("policy", "hidden_size", "num_parents", "norm_obs")  # --init-from keeps these
+
+    def longest_episode(self) -> int:
+        """Without a time limit a policy can loop for ever. Episodes are cut here, so a generation fits the budget."""
+        episodes = self.num_children * self.child_episodes + self.num_leaders * self.leader_episodes
+        return self.total_timesteps // episodes
 
 
 # ---- The networks, a population at a time
@@ -349,6 +356,8 @@ class Rollout:
         self.obs, reward, terminated, truncated, _ = self.env.step(action)
         self.rewards.append(reward)
         self.done = terminated or truncated
+        if self.env.was_cut:
+            harness.say_once(f"Training cuts an episode at {len(self.rewards):,} steps: see --max-episode-steps.")
         if self.uncounted and (self.done or len(self.uncounted) == 1000):
             block = np.array(self.uncounted, float)
             self.seen.merge(len(block), block.mean(0), block.var(0))
@@ -367,13 +376,11 @@ class Player:
     def open(self, count: int) -> None:
         while len(self.envs) < count:
             self.envs.append(harness.make_env(self.args, images=True))
+            self.envs[-1].step_cap = self.args.longest_episode()
 
-    def play(self, agent: Agent, tasks: list[Task], epsilon: float, step: int, step_cap: int) -> list[Outcome]:
-        """An episode without a time limit is cut at `step_cap`, since a greedy policy can loop for ever."""
+    def play(self, agent: Agent, tasks: list[Task], epsilon: float, step: int) -> list[Outcome]:
         width = self.args.num_envs
         self.open(min(len(tasks), width))
-        for env in self.envs:
-            env.step_cap = step_cap
         outcomes = []
         for start in range(0, len(tasks), width):
             outcomes += self.play_together(agent, tasks[start : start + width], epsilon, step)
@@ -438,12 +445,13 @@ def observe_random_episode(agent: Agent, args: Args) -> None:
     generator = np.random.default_rng(args.seed)
     with harness.make_env(args, images=True) as env:
         obs, _ = env.reset(seed=harness.derive_seed(args.seed))
-        rollout = Rollout(env, obs, generator)
-        while not rollout.done and len(rollout.rewards) < 1000:
+        seen, done = [obs], False
+        while not done and len(seen) <= 1000:
             policy = agent.as_policy(torch.zeros(1, agent.sizes.act_dim), env.mask[None]).numpy()
-            rollout.step(agent.choose(policy, epsilon=1, generators=[generator])[0])
-    rollout.seen.update(rollout.obs[None])
-    agent.obs_stats = rollout.seen
+            obs, _, terminated, truncated, _ = env.step(agent.choose(policy, epsilon=1, generators=[generator])[0])
+            seen.append(obs)
+            done = terminated or truncated
+    agent.obs_stats.update(np.array(seen))
 
 
 # ---- Selection
@@ -581,7 +589,7 @@ def check(args: Args, sizes: harness.Sizes) -> None:
         raise harness.UsageError(f"--num-parents {args.num_parents} is too few to breed: a child needs two")
     if not 2 <= args.num_leaders <= args.num_parents:
         raise harness.UsageError("--num-leaders must be from 2 (the champion and a challenger) to --num-parents")
-    if args.total_timesteps < args.num_children * args.child_episodes + args.num_leaders * args.leader_episodes:
+    if not args.longest_episode():
         raise harness.UsageError(f"--total-timesteps {args.total_timesteps} is less than one generation's episodes")
     if args.crossover == "none":
         harness.note_idle(args, "with --crossover none", "crossover_eta")
@@ -609,7 +617,7 @@ def train(args: Args) -> Path:
             tasks = plan(agent.generation, run.step, args)
             epsilon = epsilon_at(run.step, sizes, args)
             # This is `Player.play`, with the tasks shared between this machine's cores, or Ray's workers.
-            outcomes = players(agent, tasks, epsilon, run.step, run.step_cap)
+            outcomes = players(agent, tasks, epsilon, run.step)
             log_episodes(run, outcomes)
             next_generation(agent, tasks, outcomes, args)
             run.log(summarize(agent, outcomes) | {"charts/epsilon": epsilon})

@@ -6,6 +6,8 @@ divergence stays near a target. Either can be switched off. Actions may be conti
 
 Schulman, Wolski, Dhariwal, Radford and Klimov, Proximal Policy Optimization Algorithms (arXiv 1707.06347).
 
+This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+
     python ppo_kl.py --env-id CartPole-v1 --total-timesteps 1e5
     python ppo_kl.py --env-id Hopper-v4
     python ppo_kl.py --play runs/<folder> --capture-video
@@ -467,6 +469,8 @@ def make_optimizer(agent: Agent, device: torch.device, args: Args) -> torch.opti
 
 def check(args: Args) -> None:
     harness.check_batch(args)
+    if not args.norm_reward:
+        harness.note_idle(args, "with --no-norm-reward", "clip_reward")
     if not args.kl_penalty:
         harness.note_idle(args, "with --no-kl-penalty", "kl_coef", "target_kl")
     if not (args.clip or args.clip_vloss):

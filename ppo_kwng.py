@@ -8,6 +8,8 @@ estimate of the Wasserstein information matrix, "the metric", before the optimiz
 Moskovitz, Arbel, Huszar and Gretton, Efficient Wasserstein Natural Gradients for Reinforcement Learning
 (arXiv 2010.05380); Arbel, Gretton, Li and Montúfar, Kernelized Wasserstein Natural Gradient (arXiv 1910.09652).
 
+This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+
     python ppo_kwng.py --env-id Hopper-v4 --cuda
     python ppo_kwng.py --env-id Hopper-v4 --no-kwng --wasserstein off    # plain PPO
     python ppo_kwng.py --play runs/<folder> --capture-video
@@ -541,7 +543,7 @@ def estimate_metrics(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, ar
     obs = batch.obs[draws.rows]
     indices = torch.arange(args.kwng_basis, device=obs.device)  # many basis points take the coordinates in turn
     if args.kwng_every == "minibatch":  # and a few draw theirs
-        indices = torch.randint_like(indices, 2**31)
+        indices = torch.randint_like(indices, 2**31 - 1)
 
     def behaviour(varied: Named) -> Tensor:
         mean, std, values = torch.func.functional_call(agent, weights | varied, obs)
@@ -741,6 +743,10 @@ def check(args: Args) -> None:
         raise harness.UsageError(f"--kwng-basis {args.kwng_basis} is more than the metric's {states} states: lower it")
     if args.kwng and args.kwng_every == "rollout" and args.kwng_states < args.kwng_basis:
         raise harness.UsageError(f"--kwng-states {args.kwng_states} cannot hold the --kwng-basis of {args.kwng_basis}")
+    if args.kwng_float64 and str(args.device).startswith("mps"):
+        raise harness.UsageError("--device mps has no float64: drop --kwng-float64")
+    if not args.norm_reward:
+        harness.note_idle(args, "with --no-norm-reward", "clip_reward")
     if not args.kwng:
         harness.note_idle(args, "with --no-kwng", "kwng_*")
     elif args.separate_critic and args.vf_coef:  # a weight of 0 does freeze it

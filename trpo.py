@@ -7,6 +7,8 @@ continuous or discrete.
 
 Schulman, Levine, Moritz, Jordan and Abbeel, Trust Region Policy Optimization (arXiv 1502.05477).
 
+This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+
     python trpo.py --env-id CartPole-v1 --total-timesteps 1e5
     python trpo.py --env-id Hopper-v4
     python trpo.py --play runs/<folder> --capture-video
@@ -463,6 +465,8 @@ def describe_batch(steps: int, seconds: float, returns: list[float]) -> dict[str
 def train(args: Args) -> Path:
     args = harness.resolve(args, ALGORITHM)
     harness.check_batch(args)
+    if not args.norm_reward:
+        harness.note_idle(args, "with --no-norm-reward", "clip_reward")
     with harness.Run(args, ALGORITHM) as run, harness.Envs(args, precise=True) as envs:
         agent = Agent(envs.sizes, args).to(run.device)
         weights = agent.critic.parameters()  # the actor has no optimizer

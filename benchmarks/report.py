@@ -41,7 +41,7 @@ def binned(rows: np.ndarray, last_step: int) -> list[list[float]]:
 
 
 def read_table(path: Path) -> np.ndarray:
-    return np.array([line.split("\t") for line in path.read_text().splitlines()[1:]], float).reshape(-1, 5)
+    return np.array([line.split("\t")[:5] for line in path.read_text().splitlines()[1:]], float).reshape(-1, 5)
 
 
 def read_run(folder: Path, tags: tuple[str, ...]) -> Record | None:
@@ -53,7 +53,8 @@ def read_run(folder: Path, tags: tuple[str, ...]) -> Record | None:
         return None
     try:
         saved = load_checkpoint(folder, about["algorithm"])
-        if saved["step"] + saved["stride"] <= args["total_timesteps"] or saved.get("unevaluated"):
+        stopped = saved.get("dismissed", False)  # by a listener
+        if (saved["step"] + saved["stride"] <= args["total_timesteps"] and not stopped) or saved["unevaluated"]:
             raise UsageError("it has not finished")
         episodes, evaluations = read_table(folder / "episodes.tsv"), read_table(folder / "eval.tsv")
         if saved["step"] not in evaluations[:, 0]:
@@ -68,6 +69,7 @@ def read_run(folder: Path, tags: tuple[str, ...]) -> Record | None:
     record |= {"commit": about["commit"], "command": shlex.join(["python", script, *words])}
     record |= {"code": identity.saved_code(folder, script), "history": about.get("history", {})}
     record |= {"resumed": bool(about.get("resumed_at")), "evaluations": evaluations[:, :2].tolist()}
+    record |= {"stopped": stopped, "cut": (folder / "eval.tsv").read_text().splitlines()[-1].split("\t")[5:] == ["1"]}
     record |= {"curve": binned(episodes[:, [0, 4, 2]], saved["step"]), "tags": {}}  # (step, seconds, return)
     if tags:
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -103,7 +105,8 @@ def read_lines(path: Path) -> list[Record]:
 
 
 def settings_of(run: Record) -> dict[str, str]:
-    return identity.settings_of(run["command"]) | run.get("history", {}) | run.get("take", {})
+    stopped = {"stopped": "stopped early"} if run.get("stopped") else {}  # it is no seed of those that went on
+    return identity.settings_of(run["command"]) | run.get("history", {}) | run.get("take", {}) | stopped
 
 
 def experiment(run: Record) -> str:
@@ -175,6 +178,11 @@ def last_tenth(run: Record) -> float:
     return float(np.mean(late or run["curve"][-1][2]))
 
 
+def remarks(run: Record) -> str:
+    words = {"resumed": "resumed", "stopped": f"stopped at step {run['steps']:,}", "cut": "an episode was cut"}
+    return "".join(f" ({text})" for key, text in words.items() if run.get(key))
+
+
 def table(records: list[Record]) -> str:
     lines = ["| Environment | Script | Steps | Score ± s.e. | Seed: score | Training return |", "|---" * 6 + "|"]
     for env, labels in grouped(records).items():
@@ -182,9 +190,7 @@ def table(records: list[Record]) -> str:
             scores = [run["score"] for run in runs]
             training = [last_tenth(run) for run in runs if run["curve"]]
             score = number(np.mean(scores)) + (f" ± {number(float(standard_error(scores)))}" if runs[1:] else "")
-            seeds = "; ".join(
-                f"{run['seed']}: {number(run['score'])}{' (resumed)' * run.get('resumed', False)}" for run in runs
-            )
+            seeds = "; ".join(f"{run['seed']}: {number(run['score'])}{remarks(run)}" for run in runs)
             last = number(float(np.mean(training))) if training else ""
             lines.append(markdown_row(env, label, f"{runs[0]['budget']:,}", score, seeds, last))
     return "\n".join(lines)

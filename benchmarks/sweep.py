@@ -34,6 +34,8 @@ from common.harness.errors import UsageError, exit_status, say
 from common.harness.flags import flags_of, parse
 from common.harness.runs.record import digests, script_of
 
+INSTALLED = ("ppo_kwng", "ppo_kl", "trpo", "td3_uncertainty", "ddpg_replay", "ga_eps", "plain_ppo", "plain_td3")
+
 
 @dataclass
 class Args:
@@ -127,6 +129,8 @@ def plan(args: Args) -> list[Job]:
     jobs = []
     for seed, script, env_id, variant in itertools.product(args.seeds, args.scripts, args.env_ids, args.variants):
         name, equals, flags = variant.partition("=")
+        if not script.is_file() and script.stem in INSTALLED and script.name == str(script):
+            script = Path(str(importlib.import_module(script.stem).__file__))
         if not script.is_file():
             raise UsageError(f"there is no script {script}: check --scripts")
         if not (equals and re.fullmatch(r"\w[\w.-]*", name)):

@@ -1,7 +1,8 @@
 """Running statistics of observations, rewards and advantages, and how well a critic fits.
 
-A task's units must not matter, so nothing is added to a variance. One outlier must not set the scale for good, so one
-update can at most double a standard deviation.
+A task's units must not matter, so nothing is added to a variance. One wild value must not set a scale for good, so the
+first scale comes from the bulk of the first rows, and later one update can at most double a standard deviation. A large
+reward may be what the task is about, so it counts in full at once, and is forgotten only if no other follows.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from torch import Tensor
 _NO_VARIANCE = 1e-70  # float32 could not hold the root of a smaller one
 _ROUNDING = 1e-11  # a standard deviation under this share of the mean is only the noise in a constant's last digits
 _GROWTH = 4  # the most that one update multiplies a variance by
+_EARLY = 100  # the rows that the first scale comes from
+_WILD = 100  # a value is wild if it lies this many times as far out as the others
 
 
 def unit(var: Any) -> np.ndarray:
@@ -21,10 +24,17 @@ def unit(var: Any) -> np.ndarray:
     return np.sqrt(np.where(var > _NO_VARIANCE, var, 1.0))
 
 
-def _bulk_and_rest(batch: np.ndarray) -> list[np.ndarray]:
-    """In each dimension, the nine tenths that are nearest to the median, and the others."""
-    nearest_first = np.abs(batch - np.median(batch, axis=0)).argsort(0)
-    return np.split(np.take_along_axis(batch, nearest_first, axis=0), [len(batch) * 9 // 10])
+def _median(rows: np.ndarray) -> np.ndarray:
+    """In each dimension, the middle one of the values themselves."""
+    return np.sort(rows, axis=0)[len(rows) // 2].astype(float)
+
+
+def _tamed(offsets: np.ndarray) -> np.ndarray:
+    """With 0 for each offset that is wild beside nine tenths of those that are not 0."""
+    departures = np.count_nonzero(offsets, axis=0)
+    place = len(offsets) - departures + (departures - 1) * 9 // 10
+    usual = np.take_along_axis(np.sort(np.abs(offsets), axis=0), np.array([place]), axis=0)
+    return np.where(np.abs(offsets) > _WILD * usual, 0, offsets)
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
@@ -32,36 +42,88 @@ def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
     return torch.where(returns.var() > 0, 1 - (returns - values).var() / returns.var(), 0)
 
 
-class RunningStats(torch.nn.Module):
-    """The mean and variance of everything seen so far, on the host. A module, so that it is saved with its agent."""
+class _OnHost(torch.nn.Module):
+    """Numbers and arrays, which are named in `SAVED`. It is a module so that they are saved with their agent."""
+
+    SAVED: tuple[str, ...]
+
+    def get_extra_state(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in self.SAVED}
+        return {k: torch.tensor(v) if isinstance(v, np.ndarray | np.generic) else v for k, v in state.items()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        vars(self).update({k: v.numpy().copy() if torch.is_tensor(v) else v for k, v in state.items()})
+
+
+class RunningStats(_OnHost):
+    """The mean and variance of everything seen so far, but for what was wild."""
+
+    SAVED: tuple[str, ...] = ("count", "mean", "var", "early", "lone", "constant", "excess", "excess_until")
+    patience = 0  # the rows for which `full_var` waits for another wild value
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         super().__init__()
         self.count, self.mean, self.var = 0, np.zeros(shape), np.ones(shape)
+        self.early = np.zeros(0)  # all the rows, while they are few
+        self.lone, self.constant = np.zeros(shape, bool), np.zeros(shape)  # where a constant has changed just once
+        self.excess, self.excess_until = np.zeros(shape), 0  # the squares that `var` has lately left out
 
     def update(self, batch: np.ndarray) -> None:
+        if len(self.early) == self.count < _EARLY:
+            return self._start(np.array([*self.early, *batch], float))
         if len(batch) == 1:
             return self.merge(1, batch[0], 0.0)
-        # A first batch has no earlier ones to be compared with, so its bulk goes first.
-        for rows in _bulk_and_rest(batch) if not self.count and len(batch) >= 100 else [batch]:
-            offsets = np.subtract(rows, rows[0], dtype=float)  # so that rounding gives a constant no variance
-            mean = offsets.sum(0) / len(rows)  # numpy's own `mean` and `var` take thrice as long on few rows
-            self.merge(len(rows), rows[0] + mean, np.square(offsets - mean).sum(0) / len(rows))
+        offsets = np.subtract(batch, batch[0], dtype=float)  # so that rounding gives a constant no variance
+        mean = offsets.sum(0) / len(batch)  # numpy's own `mean` and `var` take thrice as long on few rows
+        self.merge(len(batch), batch[0] + mean, np.square(offsets - mean).sum(0) / len(batch))
+
+    def _start(self, rows: np.ndarray) -> None:
+        """The first rows have no earlier ones to be compared with, so each is compared with all of them."""
+        middle = _median(rows)
+        offsets = _tamed(rows - middle)
+        self.count, self.lone = 0, np.zeros(middle.shape, bool)
+        self.merge(len(rows), middle + offsets.mean(0), offsets.var(0))
+        self.early = rows if len(rows) < _EARLY else np.zeros(0)
+        self.lone, self.constant = np.count_nonzero(offsets, axis=0) == 1, middle
+        self.excess, self.excess_until = len(rows) * (rows.var(0) - offsets.var(0)), len(rows) + self.patience
 
     def merge(self, count: int, mean: np.ndarray, var: Any) -> None:
         """Take in another sample's moments (Chan, Golub and LeVeque's parallel update)."""
+        if np.count_nonzero(self.lone):
+            self._drop_lone_spikes(change=(mean - self.constant) ** 2 + var)
         share, shift = count / (self.count + count), mean - self.mean
         var = (1 - share) * self.var + share * var + share * (1 - share) * shift**2
         if self.count and np.count_nonzero(wild := var > _GROWTH * self.var):
-            wild &= self.var > _NO_VARIANCE  # a dimension that has been constant has no scale to keep
+            was_constant = wild & (self.var <= _NO_VARIANCE)  # and so has no scale to keep
+            self.lone, self.constant = self.lone | was_constant, np.where(was_constant, self.mean, self.constant)
+            wild &= ~was_constant
+            self._leave_out(wild * (var - _GROWTH * self.var) * (self.count + count), count)
             var = np.where(wild, _GROWTH * self.var, var)
             shift = np.where(wild, np.clip(shift, -unit(var), unit(var)), shift)
         mean = self.mean + share * shift
         var = var * (var > (_ROUNDING * mean) ** 2)
         vars(self).update(count=self.count + count, mean=mean, var=var)  # faster than a module's =
 
+    def _drop_lone_spikes(self, change: np.ndarray) -> None:
+        """A constant's first change sets its scale. The second change shows whether the first was wild."""
+        spike = self.lone & (change > 0) & (change * _WILD**2 < self.var)
+        self.lone = self.lone & (change == 0)
+        if spike.any():
+            self._leave_out(spike * self.var * self.count, new_rows=0)
+            self.mean = np.where(spike, self.constant, self.mean)
+            self.var = np.where(spike, change / self.count, self.var)
+
+    def _leave_out(self, squares: np.ndarray, new_rows: int) -> None:
+        self.excess = self.excess * (self.count < self.excess_until) + squares
+        self.excess_until = self.count + new_rows + self.patience
+
     def forget(self) -> None:
-        self.count, self.mean = 0, np.zeros_like(self.mean)
+        self.count, self.mean, self.early = 0, np.zeros_like(self.mean), np.zeros(0)
+
+    @property
+    def full_var(self) -> np.ndarray:
+        """The variance with the recent wild values in it."""
+        return self.var + self.excess / self.count if 0 < self.count < self.excess_until else self.var
 
     @property
     def std(self) -> np.ndarray:
@@ -75,20 +137,17 @@ class RunningStats(torch.nn.Module):
     def normalize_tensor(self, values: Tensor, clip: float = 10.0) -> Tensor:
         return ((values.double() - torch.tensor(self.mean)) / torch.tensor(self.std)).clip(-clip, clip).float()
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"count": self.count, "mean": torch.tensor(self.mean), "var": torch.tensor(self.var)}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.count, self.mean, self.var = state["count"], state["mean"].numpy().copy(), state["var"].numpy().copy()
+class RewardScaler(_OnHost):
+    """The scales of an on-policy script's rewards and advantages. A wild one counts in full for five rollouts."""
 
-
-class RewardScaler(torch.nn.Module):
-    """The scales of an on-policy script's rewards and advantages."""
+    SAVED = ("returns", "rollouts", "advantage_var", "recent_vars")
 
     def __init__(self, num_envs: int, gamma: float, clip: float | None = None) -> None:
         super().__init__()
         self.gamma, self.clip, self.stats, self.returns = gamma, clip, RunningStats(), np.zeros(num_envs)
         self.rollouts, self.advantage_var = 0, 0.0
+        self.recent_vars: list[float] = []  # of the last five rollouts' advantages
 
     def forward(self, rewards: np.ndarray, done: np.ndarray) -> np.ndarray:
         """A rollout's rewards, (steps, envs), over the standard deviation of the running discounted return."""
@@ -96,8 +155,9 @@ class RewardScaler(torch.nn.Module):
         for step in range(len(rewards)):
             returns[step] = self.gamma * self.returns + rewards[step]
             self.returns[:] = returns[step] * ~done[step]
+        self.stats.patience = 5 * returns.size
         self.stats.update(returns.ravel())
-        scaled = rewards / self.stats.std
+        scaled = rewards / unit(self.stats.full_var)
         return scaled.clip(-self.clip, self.clip) if self.clip else scaled
 
     def standardize(self, advantages: Tensor) -> Tensor:
@@ -106,17 +166,40 @@ class RewardScaler(torch.nn.Module):
         A batch's own would shrink exactly the batches that hold a rare large loss, and the policy would risk it.
         """
         self.rollouts += 1
-        var = self.advantage_var + (advantages.var().item() - self.advantage_var) / min(self.rollouts, 20)
-        usual = self.advantage_var or float(_bulk_and_rest(advantages.flatten().cpu().numpy())[0].var(dtype=float))
-        self.advantage_var = min(var, _GROWTH * usual or var)
-        return (advantages - advantages.mean()) / float(unit(self.advantage_var))
+        memory = min(self.rollouts, 20)
+        self.recent_vars = [*self.recent_vars[-4:], advantages.var().item()]
+        var = self.advantage_var + (self.recent_vars[-1] - self.advantage_var) / memory
+        usual = self.advantage_var or _tamed((advantages - advantages.median()).flatten().numpy(force=True)).var()
+        self.advantage_var = min(var, _GROWTH * float(usual) or var)
+        full_var = max(self.advantage_var, sum(self.recent_vars) / memory)
+        return (advantages - advantages.mean()) / float(unit(full_var))
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {"returns": torch.tensor(self.returns), "rollouts": self.rollouts, "advantage_var": self.advantage_var}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.returns = state["returns"].numpy().copy()
-        self.rollouts, self.advantage_var = state["rollouts"], state["advantage_var"]
+class _Moments(RunningStats):
+    """Of rows less an origin."""
+
+    SAVED = (*RunningStats.SAVED, "origin", "readings", "published_count", "published_var")
+    patience = 2 * 1000  # each reward counts as two rows
+
+    def __init__(self, width: int) -> None:
+        super().__init__((width,))
+        self.origin: Any = None
+        self.readings = np.zeros((0, width))  # the first raw rows
+        self.published_count, self.published_var = 0, np.zeros(width)  # what the tensors stand for
+
+    def moved_origin(self, raw: np.ndarray) -> bool:
+        """If three or more readings are so far from the origin that float32 blurs them, one of them replaces it."""
+        self.readings = np.concatenate([self.readings, raw[:_EARLY]])
+        others = np.where(self.readings == self.origin, np.nan, self.readings)
+        low, high = np.fmin.reduce(others), np.fmax.reduce(others)
+        wild = (np.isfinite(others).sum(0) >= 3) & (low < high) & (high - low < np.abs(low - self.origin) / _WILD**2)
+        if wild.any():
+            self.forget(origin=np.where(wild, low, self.origin))
+        return bool(wild.any())
+
+    def forget(self, origin: Any = None) -> None:
+        super().forget()
+        self.origin, self.readings, self.published_count = origin, self.readings[:0], 0
 
 
 class RunningUnits(torch.nn.Module):
@@ -136,21 +219,26 @@ class RunningUnits(torch.nn.Module):
         self.register_buffer("count", torch.tensor(0), persistent=enabled)
         self.register_buffer("mean", torch.zeros(width), persistent=enabled)
         self.register_buffer("spread", torch.ones(width), persistent=enabled)
-        # On the host and in float64: the first row, all the rows so far, and those that the three tensors stand for
-        self.origin, self.moments, self.published = (RunningStats((width,)) if enabled else None for _ in range(3))
+        self.moments: Any = _Moments(width) if enabled else None  # on the host and in float64
+        self._last_shifted: list[np.ndarray] = []
+
+    @property
+    def origin(self) -> Any:
+        return 0.0 if self.moments is None or self.moments.origin is None else self.moments.origin
 
     def shift(self, rows: np.ndarray) -> np.ndarray:
-        """Raw rows as float32, less the first that was ever given: a large offset would take all the digits."""
-        if self.origin and not self.origin.count:
-            self.origin.update(rows[:1])
-        return (rows - self.origin.mean if self.origin else rows).astype(np.float32)
+        """Raw rows as float32, less the first reading that was not wild: a large offset would take all the digits."""
+        if self.enabled and self.moments.origin is None:
+            self.moments.origin = np.where(_tamed(rows - _median(rows))[0], rows[0], _median(rows))
+        self._last_shifted[:] = [rows]
+        return (rows - self.origin).astype(np.float32)
 
     def unshift(self, rows: np.ndarray) -> np.ndarray:
-        return rows + self.origin.mean if self.origin else rows
+        return rows + self.origin
 
     def normalize_tensor(self, raw: Tensor) -> Tensor:
         """`shift` and then `forward`, in tensors alone."""
-        return self((raw.double() - torch.tensor(self.origin.mean) if self.origin else raw).float())
+        return self((raw.double() - torch.tensor(self.origin)).float())
 
     def update(self, rows: Tensor | np.ndarray, layers: Sequence[torch.nn.Module] = ()) -> None:
         """`layers` put out values on this scale. They are rescaled, or a growing scale would inflate the values."""
@@ -160,35 +248,44 @@ class RunningUnits(torch.nn.Module):
         """A cheaper `update`: the tensors follow once new rows are `lag` of all, or have widened them by a tenth."""
         if not all(isinstance(layer, torch.nn.Linear) for layer in layers):
             raise TypeError("only nn.Linear layers can follow the scale: name the last layer of each critic")
-        now, then = self.moments, self.published
-        if now and then:
-            rows = rows.reshape(len(rows), -1)
-            now.update(rows if self.centred else np.concatenate([rows, -rows]))  # whose variance is the mean square
-            if then.count <= (1 - lag) * now.count or np.count_nonzero(self._var(now) > 1.21 * self._var(then)):
-                self._publish(now, then, layers)
-
-    def forget(self) -> None:
-        for stats in filter(None, (self.origin, self.moments, self.published)):
-            stats.forget()
-
-    def _var(self, moments: RunningStats) -> np.ndarray:
-        var = moments.var if self.centred else moments.var + moments.mean**2
-        return var * (var > (_ROUNDING * self.origin.mean) ** 2) if self.origin else var
+        moments = self.moments
+        if not moments or (moments.count < _EARLY and self._last_shifted and moments.moved_origin(*self._last_shifted)):
+            return
+        rows = rows.reshape(len(rows), -1)
+        moments.update(rows if self.centred else np.concatenate([rows, -rows]))  # whose variance is the mean square
+        var = moments.var if self.centred else moments.full_var + moments.mean**2
+        var = var * (var > (_ROUNDING * self.origin) ** 2)
+        if moments.published_count <= (1 - lag) * moments.count or np.count_nonzero(var > 1.21 * moments.published_var):
+            self._rescale(layers, var)
+            self.count.fill_(moments.count)
+            self.mean.copy_(torch.tensor(moments.mean * self.centred).float())
+            self.spread.copy_(torch.tensor(unit(var)).float())
+            moments.published_count, moments.published_var = moments.count, var
 
     @torch.no_grad()
-    def _publish(self, now: RunningStats, then: RunningStats, layers: Sequence[torch.nn.Module]) -> None:
-        old_spread = self.spread.clone()
-        self.count.fill_(now.count)
-        self.mean.copy_(torch.tensor(now.mean * self.centred).float())
-        self.spread.copy_(torch.tensor(unit(self._var(now))).float())
-        if then.count and self._var(then).min() > _NO_VARIANCE:
+    def _rescale(self, layers: Sequence[torch.nn.Module], var: np.ndarray) -> None:
+        """Keep the layers' values the same in raw units; but not those of a wild reward that is being forgotten."""
+        squares = self.moments.published_count * self.moments.published_var
+        if _NO_VARIANCE < squares.min() < 2 * self.moments.count * var.min():
             for weights in (weights for layer in layers for weights in layer.parameters()):
-                weights.mul_(old_spread / self.spread)
-        then.count, then.mean, then.var = now.count, now.mean, now.var
+                weights.mul_(self.spread / torch.tensor(unit(var)).to(self.spread))
+
+    def forget(self) -> None:
+        if self.moments:
+            self.moments.forget()
 
     def forward(self, rows: Tensor) -> Tensor:
         if self.enabled and self.centred:
             return ((rows - self.mean) / self.spread).clamp(-10, 10).where(self.count > 0, 0)
-        # No value is over √count times the root mean square, but for an outlier that was kept from setting it.
+        # No value is over √count times the root mean square, but for a wild one that has been forgotten.
         bound = self.count.sqrt().where(self.count > 0, torch.inf)
         return (rows / self.spread).clamp(-bound, bound)
+
+
+def observation_statistics(agent: Any) -> RunningStats | RunningUnits | None:
+    """The part of an agent that has seen observations, whatever its name."""
+    for part in agent.modules():
+        stats = part.moments if isinstance(part, RunningUnits) and part.centred else part
+        if isinstance(stats, RunningStats) and stats.count and stats.mean.shape == agent.sizes.obs_shape:
+            return part
+    return None

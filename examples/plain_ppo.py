@@ -4,6 +4,8 @@ A Gaussian policy collects a rollout, and actions that turned out better than th
 rollout is reused for many steps, so the ratio of an action's new to its old probability is clipped near 1.
 Schulman, Wolski, Dhariwal, Radford and Klimov, Proximal Policy Optimization Algorithms (arXiv 1707.06347).
 
+This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+
     python examples/plain_ppo.py --env-id Hopper-v4
     python examples/plain_ppo.py --play runs/<folder>
 """

@@ -22,6 +22,10 @@ def _isolated(tmp_path, monkeypatch):
     toy_envs.hooks.clear()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--script", help="with tests/copies: check this copy of a script, which may lie anywhere")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")

@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
+_CPU, ANY_DEVICE = torch.device("cpu"), torch.device("meta")  # for any but the CPU, torch seeds all that there are
 
-def seed_everything(seed: int) -> None:
+
+def seed_everything(seed: int, device: torch.device = _CPU) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device, threads: int) -> Iterator[None]:
+def seeded(seed: int, device: torch.device = _CPU, threads: int = 0) -> Iterator[None]:
     """A block with a seed and torch's threads of its own. Afterwards the caller has its generators and threads back."""
     state, callers_threads = get_random_state(device), torch.get_num_threads()
     try:
-        torch.set_num_threads(threads)
-        seed_everything(seed)
-        if device.type != "cpu":
-            torch.manual_seed(seed)
+        torch.set_num_threads(threads or callers_threads)
+        seed_everything(seed, device)
         yield
     finally:
         set_random_state(state, device)

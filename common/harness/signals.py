@@ -69,6 +69,7 @@ class _Pending(threading.local):
     """The signal that a run has yet to obey. Only a run in the main thread gets any."""
 
     number = 0
+    waits = False  # if so, it is obeyed only at the iteration's end
     saving = False  # if so, even a second Ctrl-C waits
     mask: Iterable[int] = ()  # from before a fork
 
@@ -78,7 +79,7 @@ class _Pending(threading.local):
         self.number = number
 
     def obey(self) -> None:
-        if self.number:
+        if self.number and not self.waits:
             raise Stopped(self.number)
 
 

@@ -201,12 +201,11 @@ def test_it_learns(discrete, flags):
     assert final_return(folder) > 3.7
 
 
-def test_the_champion_changes_and_passing_the_budget_is_said(capsys):
+def test_the_champion_changes_and_no_generation_is_longer_than_the_budget(capsys):
     norms = scalars(train(NAME, "run", total_timesteps=600))["population/champion_norm"]
     assert len({norm for _, norm in norms}) > 2 and "passes the budget" not in capsys.readouterr().err
-    assert (
-        saved(train(NAME, "short", total_timesteps=5))["step"] == 15 and "passes the budget" in capsys.readouterr().err
-    )
+    assert saved(train(NAME, "short", total_timesteps=7))["step"] == 6
+    assert "Training cuts an episode at 2 steps" in capsys.readouterr().err
 
 
 def test_ties_do_not_collapse_the_population():

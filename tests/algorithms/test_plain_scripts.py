@@ -1,7 +1,5 @@
 """The two plain scripts are the big ones' plain modes, and docs/modifying.md's diffs make what it says of them."""
 
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,21 +8,18 @@ import plain_td3
 import pytest
 import torch
 from helpers import (
-    PLAIN,
-    ROOT,
     Crash,
     assert_same_run,
     at_step,
     crash,
-    final_return,
     module_of,
-    path_of,
     saved,
     scalars,
     spy,
     tiny,
     train,
 )
+from recipes import source_of
 from torch import distributions
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -33,23 +28,14 @@ import td3_uncertainty as td3
 from common.harness import Sizes
 
 SIZES, CPU = Sizes((3,), 2, low=(-1, -1), high=(1, 1)), torch.device("cpu")
-AIM = dict(env_id="toy_envs:Aim-v0", gamma=0.5, eval_every=0, checkpoint_every=0, hidden_size=32)
-LEARN = {
-    "plain_ppo": AIM | dict(total_timesteps=2048, num_envs=8, num_steps=16, update_epochs=4, learning_rate=0.01),
-    "plain_td3": AIM | dict(total_timesteps=600, learning_starts=200, batch_size=64, buffer_size=999, tau=0.05),
-}
-LEARN["plain_td3"] |= dict(learning_rate=5e-3)
-LEARN["ppo_kwng"] = LEARN["plain_ppo"] | dict(env={"distractors": 2})
+
+
+def recipe(name):
+    return module_of(source_of(name))
 
 
 def flat(*modules):
     return torch.cat([parameters_to_vector(module.parameters()) for module in modules]).detach()
-
-
-@pytest.mark.parametrize("name", PLAIN)
-def test_it_is_short_and_it_learns(name):
-    assert len(path_of(name).read_text(encoding="utf-8").splitlines()) <= 255
-    assert final_return(train(name, "run", **LEARN[name])) > 3.4
 
 
 def test_a_run_of_plain_ppo_is_ppo_kls_without_the_penalty():
@@ -90,58 +76,34 @@ def test_an_update_of_plain_td3_is_td3_uncertaintys_plain_mode(actors_turn, monk
     assert (ends[0] - start.flatten()).abs().max() > 1e-3
 
 
-FINAL_STATE, SAC, N_STEPS = "An embedding of whole trajectories", "TD3 into SAC", "n-step returns"
-
-
-def recipe(name, *headings):
-    """A copy of a script with the diffs of these sections."""
-    page = (ROOT / "docs/modifying.md").read_text(encoding="utf-8")
-    source = path_of(name).read_text(encoding="utf-8")
-    for heading in headings:
-        section = page.partition(f"## {heading}\n")[2].partition("\n## ")[0]
-        for diff in re.findall(r"```diff\n(.*?)```", section, re.DOTALL):
-            lines = diff.splitlines(keepends=True)
-            before, after = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
-            assert source.count(before) == 1, diff
-            source = source.replace(before, after)
-    return module_of("mine", source)
-
-
-@pytest.mark.parametrize(
-    ("name", "headings"), [("ppo_kwng", [FINAL_STATE]), ("plain_td3", [SAC]), ("plain_td3", [SAC, N_STEPS])], ids=str
-)
-def test_a_recipe_learns_resumes_exactly_and_exports(name, headings):
-    mine = recipe(name, *headings)
-    assert final_return(mine.train(mine.Args(**tiny(name, run_dir="learned", **LEARN[name])))) > 3.4
-    if name == "ppo_kwng":
-        assert {share for _, share in scalars("learned")["kwng/fallback_share"]} == {0}
-    with pytest.raises(Crash):
-        at_step(70, crash)
-        mine.train(mine.Args(**tiny(name, run_dir="run")))
-    mine.train(mine.Args(resume="run"))
-    assert_same_run("run", mine.train(mine.Args(**tiny(name, run_dir="whole"))))
-    mine.play(mine.Args(play="run", export="policy.pt2"))
-    assert Path("policy.pt2").exists()
-
-
-def test_dqn_learns_resumes_exactly_exports_and_has_its_target():
-    dqn, discrete = recipe("plain_td3", "TD3 into DQN"), {"env": {"act": "discrete"}}
-    flags = LEARN["plain_td3"] | {"env": {"discrete": True}}
-    assert final_return(dqn.train(dqn.Args(**tiny("plain_td3", run_dir="learned", **flags)))) == 4
-    with pytest.raises(Crash):
-        at_step(70, crash)
-        dqn.train(dqn.Args(**tiny("plain_td3", run_dir="run", **discrete)))
-    assert_same_run(
-        dqn.train(dqn.Args(resume="run")), dqn.train(dqn.Args(**tiny("plain_td3", run_dir="whole", **discrete)))
-    )
-    dqn.play(dqn.Args(play="run", export="policy.pt2"))
+def test_dqns_target():
+    dqn = recipe("dqn")
     batch = dqn.Batch(None, None, torch.ones(2, 1), torch.tensor([[2.0, 6], [8, 4]]), torch.tensor([[0], [1]]))
     assert dqn.td_target(SimpleNamespace(critic=lambda obs: obs), batch, dqn.Args(gamma=0.5)).tolist() == [[4], [1]]
 
 
+def test_resets_start_the_networks_afresh_but_for_the_last_stretch_and_resume_exactly(monkeypatch):
+    mine = recipe("resets")
+    resets, flags = spy(monkeypatch, mine, "reset"), tiny("plain_td3", reset_every=24)
+    state = saved(mine.train(mine.Args(**flags, run_dir="whole")))["state"]
+    assert len(resets) == 3 and state["critics"]["state"][0]["step"] == 24
+    with pytest.raises(Crash):
+        at_step(70, crash)
+        mine.train(mine.Args(**flags, run_dir="run"))
+    assert_same_run(mine.train(mine.Args(resume="run")), "whole")
+
+
+def test_on_one_copy_the_rank_of_the_trajectories_metric_follows_their_number(monkeypatch):
+    mine = recipe("final_state")
+    estimates = spy(monkeypatch, mine, "score_jacobian")
+    flags = dict(num_envs=1, num_steps=60, kwng_basis=64, total_timesteps=60, run_dir="run")
+    mine.train(mine.Args(**tiny("ppo_kwng", **flags)))
+    assert len(estimates[0][1][0]) == 12 and torch.linalg.matrix_rank(estimates[0][1][0]) > 6
+
+
 def test_the_score_functions_jacobian_is_that_of_a_random_walks_final_state(monkeypatch):
     """Three steps of N(μ, σ²) from 0 end at z ~ N(3μ, 3σ²), where the kernel's mean has a closed form."""
-    mine = recipe("ppo_kwng", FINAL_STATE)
+    mine = recipe("final_state")
     weights = {"mean": torch.tensor([0.4, -0.2]), "std": torch.tensor([0.5, 0.9])}
     actions = weights["mean"] + weights["std"] * torch.randn(3, 40_000, 2)
     batch = SimpleNamespace(final_obs=actions.sum(0).repeat(3, 1), last=torch.arange(120_000) >= 80_000)
@@ -165,7 +127,7 @@ def test_the_score_functions_jacobian_is_that_of_a_random_walks_final_state(monk
 
 
 def test_each_step_knows_where_its_trajectory_ends(monkeypatch):
-    mine = recipe("ppo_kwng", FINAL_STATE)
+    mine = recipe("final_state")
     batches = spy(monkeypatch, mine, "collect")
     mine.train(mine.Args(**tiny("ppo_kwng", total_timesteps=16, norm_obs=False, run_dir="run")))
     batch = batches[0][1]  # two environments, eight steps, and episodes of five whose first observation counts them
@@ -174,7 +136,7 @@ def test_each_step_knows_where_its_trajectory_ends(monkeypatch):
 
 
 def test_sacs_log_probability_is_torchs_up_to_a_constant():
-    sac = recipe("plain_td3", SAC)
+    sac = recipe("sac")
     agent, obs = sac.Agent(SIZES, sac.Args(hidden_size=5)).double(), 2 * torch.randn(20, 3).double()
     actions, log_probs = agent.policy(obs)
     mean, log_std = agent.actor(obs).chunk(2, dim=1)
@@ -185,7 +147,7 @@ def test_sacs_log_probability_is_torchs_up_to_a_constant():
 
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_n_step_rows_are_the_discounted_sums_and_every_update_is_made(end):
-    mine = recipe("plain_td3", N_STEPS)
+    mine = recipe("n_steps")
     flags = tiny("plain_td3", {"reward": 1, "end": end}, num_envs=1, total_timesteps=20, gamma=0.9, run_dir="run")
     state = saved(mine.train(mine.Args(**flags)))["state"]
     rows = state["buffer"]["rows"][:5]

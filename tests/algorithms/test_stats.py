@@ -36,7 +36,8 @@ def test_advantages_are_divided_by_a_running_standard_deviation():
     scaler, calm = RewardScaler(1, 0.5), torch.tensor([2.0, 3, 4])
     assert [scaler.standardize(calm).tolist() for _ in range(30)][-1] == [-1, 0, 1]
     assert scaler.standardize(5 * calm)[2] == pytest.approx(5 / (0.95 + 0.05 * 25) ** 0.5)
-    assert scaler.standardize(1e6 * calm)[2] == pytest.approx(1e6 / 2 / (0.95 + 0.05 * 25) ** 0.5)
+    assert scaler.standardize(1e6 * calm)[2] == pytest.approx(20**0.5)  # it counts in full, as one rollout of 20
+    assert [scaler.standardize(calm)[2] > 0.3 for _ in range(5)] == [False] * 4 + [True]
 
 
 @pytest.mark.parametrize("constant", [0.1, 1e-9 / 3, 1.7e9 + 0.1])
@@ -67,10 +68,8 @@ def test_a_scale_that_really_changes_by_a_million_is_followed_within_two_dozen_u
     assert all(3e5 < found < 1.2e6 for found in (stats.std, units.spread, scaler.advantage_var**0.5))
 
 
-def test_an_outlier_among_constant_rewards_sets_no_scale_and_is_bounded():
+def test_an_outlier_among_constant_rewards_is_forgotten_and_then_bounded():
     units = RunningUnits(1, centred=False)
-    for reward in [1.0] * 49 + [-1e6]:
-        units.update(np.array([reward]))
-    assert units.spread == pytest.approx(2, rel=0.01) and units(torch.tensor([-1e6, 1])).tolist() == pytest.approx(
-        [-10, 0.5], rel=0.01
-    )
+    for rewards in [[1.0] * 49, [-1e6], [1.0] * 1200]:
+        units.update(np.array(rewards))
+    assert units(torch.tensor([-1e6, 1])).tolist() == pytest.approx([-50, 1], rel=0.01)

@@ -33,12 +33,16 @@ def played(agent, posterior, obs, args, explorer=None):
 def test_batched_samples_are_a_loop_over_masks():
     _, agent, posterior = networks(dropout_rate=0.25)
     obs, pairs = torch.randn(4, 3), torch.randn(4, 5)
-    copies = posterior.snapshot
-    nets = [copies.actor, *copies.critics, copies.rnd.actor_predictor, copies.rnd.critic_predictor]
+    nets, plain = (
+        [one.actor, *one.critics, one.rnd.actor_predictor, one.rnd.critic_predictor]
+        for one in (posterior.snapshot, agent)
+    )
     for k in range(10):
-        masks = iter(posterior.masks[k, 0].split(posterior.widths))  # no two layers share a mask
-        for x, net in zip([obs, pairs, pairs, obs, pairs], nets, strict=True):
-            thinned = copy.deepcopy(net)
+        masks = iter(
+            posterior.masks[k, 0].split([layer.in_features for net in nets for layer in net[0:5:2]])
+        )  # no two layers share a mask
+        for x, net, unmasked in zip([obs, pairs, pairs, obs, pairs], nets, plain, strict=True):
+            thinned = copy.deepcopy(unmasked)
             for layer in thinned[0:5:2]:
                 layer.weight.data *= next(masks)
             torch.testing.assert_close(posterior(net, x)[k], thinned(x))

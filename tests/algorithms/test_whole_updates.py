@@ -292,13 +292,16 @@ def test_td3(turn, bonus, dropout, noise, monkeypatch):
     agent.rnd.error_units.update(torch.tensor([[0.1, 2], [0.7, 14]] * 20))  # root mean squares of 0.5 and 10
     masks = []
 
-    def drop(inputs, rate):
+    def drop(inputs, rate, training):
+        if not training:
+            return inputs
         masks.append((torch.rand(inputs.shape) >= rate) / (1 - rate))
         return inputs * masks[-1]
 
     monkeypatch.setattr(nn.functional, "dropout", drop)
     td3.learn(agent, target, optimizers, in_other_units(agent, batch), bool(turn), args)
-    assert all((mask == 0).any() == dropout for mask in masks)
+    assert len(masks) == 9 * dropout and all((mask == 0).any() for mask in masks)
+    masks = masks or [torch.ones(ROWS, 1)] * 9
 
     pairs, rnd = torch.cat([batch.obs, unit], 1), live.rnd
     misses = (

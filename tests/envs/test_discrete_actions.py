@@ -93,12 +93,13 @@ def test_act_and_the_exported_file_take_the_mask(name, suffix):
         np.zeros((15, 1), np.float32),
         np.c_[np.eye(3, dtype=bool)[wanted[:, 0]], np.eye(5, dtype=bool)[wanted[:, 1]]],
     )
+    wanted += [1, -2]  # each part's first choice
     if suffix == ".onnx":
         (actions,) = load("onnxruntime").InferenceSession("policy.onnx").run(None, {"obs": obs, "mask": mask})
     else:
         actions = torch.export.load("policy.pt2").module()(torch.tensor(obs), torch.tensor(mask))
     assert actions.tolist() == agent.act(obs, mask=mask).tolist() == wanted.tolist()
-    assert agent.act(obs[7], mask=mask[7]).tolist() == [1, 2]
+    assert agent.act(obs[7], mask=mask[7]).tolist() == [2, 0]
     assert agent.act(obs, mask=(mask[:, :3], mask[:, 3:])).tolist() == wanted.tolist()
     for no_mask in (None, np.where(mask, 0, -np.inf)):
         with pytest.raises(harness.UsageError, match="needs mask=, with 8 values"):

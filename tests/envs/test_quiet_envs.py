@@ -12,7 +12,7 @@ import quiet_envs
 from helpers import assert_same_run, finish, is_running, launch, resource, scalars, spy, table, tiny, train, wait_for
 
 from common import harness
-from common.harness import UsageError, device
+from common.harness import UsageError, limits
 
 WORKERS = dict(vector="workers", env_workers=3, num_envs=6, total_timesteps=96, eval_every=0)
 
@@ -120,16 +120,16 @@ NESTED_2 |= {"slurm/memory.max": 10**6, "slurm/job/memory.max": 10**7, "slurm/jo
 
 @pytest.mark.linux
 @pytest.mark.parametrize(
-    ("membership", "limits"), [("4:cpu,cpuacct:/job\n3:memory:/job\n", VERSION_1), ("0::/slurm/job/step\n", NESTED_2)]
+    ("membership", "files"), [("4:cpu,cpuacct:/job\n3:memory:/job\n", VERSION_1), ("0::/slurm/job/step\n", NESTED_2)]
 )
-def test_a_containers_limits_are_seen(membership, limits, monkeypatch):
-    for name, content in (limits | {"membership": membership}).items():
+def test_a_containers_limits_are_seen(membership, files, monkeypatch):
+    for name, content in (files | {"membership": membership}).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(str(content))
-    monkeypatch.setattr(device, "_MEMBERSHIP", Path("membership"))
-    monkeypatch.setattr(device, "_GROUPS", Path())
+    monkeypatch.setattr(limits, "_MEMBERSHIP", Path("membership"))
+    monkeypatch.setattr(limits, "_GROUPS", Path())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    assert (device.usable_cores(), device.usable_memory()) == (3, 10**6)
+    assert (limits.usable_cores(), limits.usable_memory()) == (3, 10**6)
 
 
 @pytest.mark.parametrize("env_id", ["ALE/Breakout-v5", "PongNoFrameskip-v4"])

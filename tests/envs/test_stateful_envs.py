@@ -7,7 +7,6 @@ import sys
 import types
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import stateful_envs as envs
@@ -97,26 +96,7 @@ def test_one_copy_reads_through_its_data_in_order():
     assert saved("run")["state"]["agent"]["obs_stats._extra_state"]["mean"] > 10  # 16 copies would stay near 0 °C
 
 
-# ---- Episodes that never end
-
-
-@pytest.mark.parametrize("name", ["ppo_kl", "trpo", "ga_eps"])
-def test_a_policy_that_loops_is_cut_at_ten_times_the_longest_episode_in_evaluation_and_play(name, capsys):
-    lengths = table(defaults(name, "Ledge", 2048, episodes=2) / "episodes.tsv")["length"]
-    assert "An episode was cut at" in capsys.readouterr().err
-    assert final_return("run") == -10 * saved("run")["longest"] and saved("run")["longest"] in lengths
-    assert play(name, "run", episodes=1) == play(name, "run/best.pt", episodes=1) == [final_return("run")]
-
-
-def test_cliff_walking_ends_even_if_no_training_episode_has():
-    folder = train(
-        "ppo_kl", "run", env_id="CliffWalking-v1" if "CliffWalking-v1" in gym.registry else "CliffWalking-v0"
-    )
-    assert not len(table(folder / "episodes.tsv")["step"]) and final_return(folder) <= -10 * 48
-
-
-def test_an_episode_with_a_time_limit_is_never_cut_sooner():
-    assert final_return(small("ppo_kl", "Ledge", max_episode_steps=999)) == -999
+# ---- Evaluations
 
 
 @each_kind
@@ -212,7 +192,7 @@ def test_a_wrappers_state_is_saved_too_and_its_arrays_come_back_as_arrays(vector
 
 def test_a_state_that_cannot_be_saved_is_refused_before_any_training(monkeypatch):
     monkeypatch.setattr(envs.SavedLessons, "state_dict", lambda _: {"handle": object()})
-    with pytest.raises(TrainingError, match="cannot save envs.states.handle"):
+    with pytest.raises(TrainingError, match=r"cannot save .*state\[.handle.\] as object"):
         small("trpo", "SavedLessons")
     assert os.listdir() == []
 
@@ -223,6 +203,7 @@ def test_a_resume_repeats_no_action_on_a_robot(name, stored_start):
     checkpoint = saved(train(name, "run", {"seeded": False, "length": 50}, episodes=0))
     if not stored_start:  # as in an earlier release
         del checkpoint["state"]["envs"]["first_obs"]
+        checkpoint["format"] = 2
         load("torch").save(checkpoint, "run/checkpoint.pt")
     moves = []
     load("toy_envs").hooks["step"] = lambda: moves.append(1)
@@ -323,7 +304,8 @@ def test_one_wild_reading_sets_no_scale(name, glitch, monkeypatch):
         monkeypatch.setattr(envs.Glitch, "steps", 0)
         state = saved(small(name, "Glitch", env | {"at": 41}, folder, episodes=0))["state"]
         if name in OFF_POLICY:
-            return [*state["agent"]["obs_units.spread"], *state["agent"]["reward_units.spread"]]
+            lasting = state["agent"]["reward_units.moments._extra_state"]["var"].sqrt()  # once it is forgotten
+            return [*state["agent"]["obs_units.spread"], *lasting]
         variances = [state["agent"]["obs_stats._extra_state"]["var"]]
         variances += [state["scaler"]["stats._extra_state"]["var"]] if "scaler" in state else []
         return np.hstack(variances) ** 0.5

@@ -93,7 +93,7 @@ def test_a_listener_hears_each_evaluation_and_changes_nothing(name):
 @each_kind
 @pytest.mark.parametrize("by_raising", [False, True])
 def test_a_listener_stops_the_run_which_is_saved_and_resumes_exactly(name, by_raising):
-    with harness.on_evaluation(lambda *_: 1 / (not by_raising)):
+    with harness.on_evaluation(lambda *_: 1 / (not by_raising) > np.zeros(1)[0]):
         if by_raising:
             pytest.raises(ZeroDivisionError, train, name, "run", checkpoint_every=0)
         else:
@@ -109,9 +109,7 @@ def test_the_optuna_recipe_prunes_and_finds_the_best_trial():
         "total_timesteps=40_000, eval_every=10_000", "total_timesteps=128, eval_every=32, num_steps=2"
     )
     assert smaller != recipe
-    study = module_of(
-        "search", smaller.replace("n_trials=20", "n_trials=8").replace("=rate,", "=rate, episodes=1,")
-    ).study
+    study = module_of(smaller.replace("n_trials=20", "n_trials=8").replace("=rate,", "=rate, episodes=1,")).study
     states = [trial.state for trial in study.trials]
     assert optuna.trial.TrialState.PRUNED in states and len({trial.params["rate"] for trial in study.trials}) == 8
     finals = [table(folder / "eval.tsv")["mean_return"][-1] for folder in sorted(Path("runs").iterdir())]
@@ -172,6 +170,22 @@ def test_in_a_notebook_there_is_a_bar_and_an_interrupt_says_how_to_go_on_in_pyth
 
 @each_script
 def test_a_script_that_is_pasted_into_a_cell_trains_with_its_defaults(name, kernel):
-    cell, trained = module_of("cell", path_of(name).read_text(encoding="utf-8")), []
+    cell, trained = module_of(path_of(name).read_text(encoding="utf-8")), []
     harness.main(cell.Args, trained.append, None, cell.__doc__)
     assert trained == [cell.Args()]
+
+
+@pytest.mark.parametrize(("answer", "stops"), [(True, True), (np.True_, True), (17, False), ("text", False)])
+def test_only_true_stops_a_run_and_the_run_says_so(answer, stops, capsys):
+    with harness.on_evaluation(lambda *_: answer):
+        train("trpo", "run")
+    assert saved("run")["step"] == (32 if stops else 96)
+    assert ("The listener returned True" in capsys.readouterr().err) == stops
+    assert ("(stopped at step 32)" in load("report").table(load("report").read([Path("run")]))) == stops
+
+
+@each_kind
+def test_a_listener_that_loads_the_agent_or_draws_numbers_changes_nothing(name):
+    with harness.on_evaluation(lambda *_: [load(name).load_agent("run"), torch.rand(1), np.random.random()]):
+        train(name, "run")
+    assert_same_run("run", undisturbed(name))

@@ -64,7 +64,7 @@ BAD = [
     (dict(device="cuda:99"), "--device cuda:99"),
     (dict(device="abacus"), "--device abacus"),
     (dict(stochastic=True), "--play"),
-    (dict(capture_video=True), "render mode|`video` extra"),
+    (dict(capture_video=True), "render_modes|`video` extra"),
     (dict(play=""), "--play is empty"),
     (dict(export="policy.pt2"), "--play"),
     (dict(init_from="missing"), "no checkpoint at missing"),
@@ -217,7 +217,7 @@ DAMAGE = {
     "cut": (lambda path: path.write_bytes(path.read_bytes()[:2000]), "damaged"),
     "foreign": (lambda path: torch.save([1, 2], path), "not a readable-rl"),
     "code": (lambda path: torch.save(saved(path.parent) | {"args": Payload()}, path), "not a readable-rl"),
-    "newer": (lambda path: torch.save({"format": 3}, path), "format 3"),
+    "newer": (lambda path: torch.save({"format": 4}, path), "format 4"),
     "other": (lambda path: torch.save(saved(path.parent) | {"algorithm": "sarsa"}, path), "belongs to sarsa"),
 }
 

@@ -5,7 +5,6 @@ import dataclasses
 import subprocess
 import sys
 import time
-import uuid
 
 import numpy as np
 import pytest
@@ -108,7 +107,7 @@ def edited(release, name, function, statement):
     (body,) = [node.body for node in tree.body if getattr(node, "name", "") == function]
     result = "(result[0] if isinstance(result, tuple) else result)"
     body[-1:] = ast.parse(f"result = {ast.unparse(body[-1].value)}\n{statement.format(result)}\nreturn result").body
-    return module_of(f"edited_{uuid.uuid4().hex}", "SEEN = []\n" + ast.unparse(tree))
+    return module_of("SEEN = []\n" + ast.unparse(tree))
 
 
 @pytest.mark.parametrize(
@@ -182,7 +181,11 @@ def test_most_of_a_steps_operations_are_compiled(name, share, monkeypatch):
     monkeypatch.setattr(compiling._Compiler, "call", call)
     monkeypatch.setattr(harness.Run, "end_iteration", lambda *_: counts.append(dict(census.counts)))
     on_policy = name in ON_POLICY
-    flags = dict(num_envs=1, total_timesteps=256) if on_policy else dict(learning_starts=1000, total_timesteps=1100)
+    flags = (
+        dict(num_envs=1, num_steps=128, total_timesteps=256)
+        if on_policy
+        else dict(learning_starts=1000, total_timesteps=1100)
+    )
     with census:
         load(name).train(
             load(name).Args("toy_envs:Toy-v0", '{"length": 200}', hidden_size=8, cuda=False, compile=True, **flags)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,15 +14,18 @@ from helpers import (
     ON_POLICY,
     SHIPPED,
     WITH_UNITS,
+    at_step,
     each_script,
     has,
     load,
     play,
     resume,
     saved,
+    spy,
     train,
 )
 
+from common import harness
 from common.harness import RunArgs
 from common.harness.device import pick_device
 from common.harness.runs.run import Run
@@ -175,3 +179,28 @@ def test_a_torch_that_sees_no_card_gives_its_cuda_version_and_the_cure(version, 
     monkeypatch.setattr(torch.version, "cuda", version)
     pick_device(RunArgs())
     assert words in (line := capsys.readouterr().err) and "pytorch.org/get-started" in line
+
+
+@pytest.mark.parametrize("cause", ["CUDA error: out of memory", "CUDA-capable device(s) is/are busy or unavailable"])
+def test_a_full_or_busy_card_is_not_blamed_on_torchs_build(cause, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError(cause)))
+    assert pick_device(harness.RunArgs()).type == "cpu"
+    assert "full or busy" in (said := capsys.readouterr().err) and "pytorch.org" not in said
+
+
+def test_a_card_that_fills_up_in_a_run_is_named():
+    at_step(20, Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+    with pytest.raises(harness.TrainingError, match="out of memory at step"):
+        train("trpo", "run")
+
+
+def test_float64_is_refused_on_a_device_that_has_none():
+    with pytest.raises(harness.UsageError, match="mps has no float64"):
+        train("ppo_kwng", "run", device="mps", kwng_float64=True)
+
+
+def test_a_devices_generator_is_seeded_with_the_cpus(monkeypatch):
+    seeds = spy(monkeypatch, torch.cuda, "manual_seed_all")
+    load("common.harness.seeds").seed_everything(5, torch.device("cuda"))
+    assert [arguments for arguments, _ in seeds] == [(5,)]

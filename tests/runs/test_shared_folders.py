@@ -1,10 +1,14 @@
 """What a run folder stores is data. It chooses no code in that folder, no path outside it, and no address."""
 
+import errno
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
+import filelock
 import pytest
 import torch
 from helpers import files, load, play, resume, saved, train
@@ -105,3 +109,22 @@ def test_another_python_file_in_the_folder_is_not_taken_for_the_runs_script(shar
     (shared / "plot.py").write_text("# mine\n")
     play("trpo", shared, episodes=1)
     assert "other code" not in capsys.readouterr().err
+
+
+def test_a_backup_of_hard_links_does_not_change():
+    train("ddpg_replay", "run", keep_checkpoints=True)
+    before = files(shutil.copytree("run", "backup", copy_function=os.link))
+    resume("ddpg_replay", "run/checkpoint_64.pt", total_timesteps=128)
+    assert files("backup") == before
+
+
+@pytest.mark.linux
+def test_on_a_file_system_without_locks_it_trains_and_a_stale_marker_is_named(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    assert saved(train("trpo", "run"))["step"] == 96
+    monkeypatch.setattr(filelock.FileLock, "acquire", Mock(side_effect=filelock.Timeout(".lock")))
+    with pytest.raises(UsageError, match=r"if there is none, delete run/\.lock"):
+        resume("trpo", "run")

@@ -26,7 +26,7 @@ def test_a_stored_run_plays_to_its_score_and_resumes(release, folder, capsys):
     printed = capsys.readouterr().err
     assert not any(word in printed for word in ("afresh", "Ignoring", "anew", "Also saving"))
     assert ("fresh ones" in printed) == ("envpool" in folder)  # which kept no episode's actions
-    assert saved("run")["format"] == 2 and np.mean(play(name, "run", episodes=2)) == final_return("run")
+    assert saved("run")["format"] == 3 and np.mean(play(name, "run", episodes=2)) == final_return("run")
     assert np.isfinite(play(name, "run/best.pt", episodes=1))
 
 

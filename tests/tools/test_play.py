@@ -3,7 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import ENVIRON, finish, launch, tiny, train
+from toy_envs import Toy
 
 from common.harness.envs.making import make_env
 from common.harness.envs.rendering import check_rendering
@@ -16,11 +18,12 @@ HEADLESS = {key: value for key, value in ENVIRON.items() if key not in ("DISPLAY
 
 def test_short_and_long_episodes_count_equally(monkeypatch):
     lengths, args = iter([1, 100]), RunArgs(env_id="toy_envs:Toy-v0", env_kwargs='{"reward": 1}', episodes=2)
-    env = make_env(args)
-    reset = env.reset
-    env.reset = lambda seed: (setattr(env.unwrapped, "length", next(lengths)), reset(seed=seed))[1]
-    monkeypatch.setattr("common.harness.runs.evaluation.make_env", lambda *_: env)
-    assert np.mean(evaluate(lambda obs: np.zeros((1, 2)), env.sizes, args, Path())[0]) == 50.5
+    reset = Toy.reset
+    monkeypatch.setattr(
+        Toy, "reset", lambda env, **kwargs: setattr(env, "length", next(lengths)) or reset(env, **kwargs)
+    )
+    episodes = evaluate(lambda obs: np.zeros((1, 2)), make_env(args).sizes, args, torch.device("cpu"))
+    assert [episode.total for episode in episodes] == [1, 100]
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs libosmesa6")

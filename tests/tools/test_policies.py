@@ -35,6 +35,11 @@ from helpers import (
 )
 
 from common.harness import Run, UsageError
+from common.harness.runs.evaluation import Played
+
+
+def raised(episodes, bonus):
+    return [episode._replace(total=episode.total + bonus) for episode in episodes]
 
 
 def best(folder):
@@ -44,7 +49,7 @@ def best(folder):
 @each_kind
 def test_best_is_the_agent_of_the_best_evaluation(name, monkeypatch):
     real, bonuses = load("common.harness.runs.run").evaluate, iter([10, 30, 20, 20])
-    monkeypatch.setattr("common.harness.runs.run.evaluate", lambda *args: (np.add(real(*args)[0], next(bonuses)), [{}]))
+    monkeypatch.setattr("common.harness.runs.run.evaluate", lambda *args: raised(real(*args), next(bonuses)))
     evaluations = table(train(name, "run", total_timesteps=110) / "eval.tsv")
     assert best("run")["step"] == evaluations["step"][1] and best("run")["state"].keys() <= {"agent", "scaler"}
     assert np.mean(play(name, "run/best.pt", episodes=2)) == pytest.approx(evaluations["mean_return"][1] - 30)
@@ -57,7 +62,7 @@ def test_best_follows_the_checkpoint_through_a_crash(name, monkeypatch):
     real = load("common.harness.runs.run").evaluate
     monkeypatch.setattr(
         "common.harness.runs.run.evaluate",
-        lambda *args: (np.add(real(*args)[0], -abs(int(args[3].name[5:]) - 82)), [{}]),
+        lambda *args: raised(real(*args), -abs(int(args[4].name[5:]) - 82)),
     )
     flags = dict(checkpoint_every=48, eval_every=16, total_timesteps=160)
     with monkeypatch.context() as patch, pytest.raises(Crash):
@@ -184,9 +189,8 @@ def test_an_exported_policy_acts_alike_in_a_process_without_this_project(suffix)
         obs = generator.normal(env.get("offset", 0) + np.array([2, 0.5, 15]), 3, (300, 3)).astype(np.float32)
         if agent.sizes.image:
             obs = generator.integers(256, size=(300, *agent.sizes.obs_shape), dtype=np.uint8)
-        raw = agent.act(obs)
-        actions = raw if agent.sizes.discrete else raw.clip(agent.sizes.low, agent.sizes.high)
-        clipped += (actions != raw).sum()
+        actions = agent.act(obs)
+        clipped += 0 if agent.sizes.discrete else np.isin(actions, agent.sizes.high).sum()
         np.savez(f"{number}{suffix}.npz", obs=obs, actions=actions)
     done = subprocess.run([sys.executable, "-I", "-c", RUN_ALONE], capture_output=True, text=True)
     assert len(done.stdout.split()) == len(exports) and clipped, done.stderr
@@ -264,6 +268,6 @@ def test_one_observation_of_size_1_gets_one_action(discrete, single):
 
 def test_the_last_line_gives_the_final_and_the_best_return(monkeypatch, capsys):
     returns = iter([10, 3000, 20])
-    monkeypatch.setattr("common.harness.runs.run.evaluate", lambda *_: ([next(returns)], [{}]))
+    monkeypatch.setattr("common.harness.runs.run.evaluate", lambda *_: [Played(next(returns), 1, {}, False, [])])
     train("trpo", "run")
     assert capsys.readouterr().err.endswith("Final return 20.0. The best, 3,000.0 at step 64, is in run/best.pt\n")

@@ -12,7 +12,7 @@ import numpy as np
 from common.harness.envs.plain import PlainEnv
 from common.harness.envs.workers import Workers
 from common.harness.flags import VectorArgs
-from common.harness.seeds import derive_seed, seed_everything
+from common.harness.seeds import ANY_DEVICE, derive_seed, seed_everything
 from common.harness.signals import pending
 
 
@@ -30,17 +30,18 @@ class Copies:
         processes: int,
         training: VectorArgs | None = None,
     ) -> None:
-        sizes, self.info_keys = model.sizes, model.info_keys
+        self.model, sizes = model, model.sizes
         obs_type = model.observation_space.dtype
         fields = [
             ("playing", bool),
+            ("cut", bool),  # whether the last episode ended only at `step_cap`
             ("action", np.int64 if sizes.discrete else float, model.action_space.shape),
             ("mask", bool, model.mask.shape),  # of the legal choices in the state that is next acted in
             ("obs", obs_type, sizes.obs_shape),
             ("reward", float),
             ("terminated", bool),
             ("truncated", bool),
-            ("info", float, (len(self.info_keys),)),  # what is logged of an episode's last, or NaN
+            ("info", float, (len(model.info_keys),)),  # what is logged of an episode's last, or NaN
             ("episode", np.int64),
             ("first_obs", obs_type, sizes.obs_shape),
         ]
@@ -58,6 +59,10 @@ class Copies:
         self._workers.call("begin", [(seeds[part], states[part]) for part in self._parts])
         return self.board["first_obs"][: len(seeds)].copy()
 
+    def evaluate_from_now(self, step_cap: int) -> None:
+        """Go back to the first state, start no episode unasked, and cut one that has no time limit at `step_cap`."""
+        self._workers.call("evaluate_from_now", [(step_cap,)] * len(self._parts))
+
     def step(self, actions: np.ndarray, playing: np.ndarray | bool = True) -> list[np.ndarray]:
         """Observations, rewards, terminated and truncated. Rows that are not `playing` keep their last."""
         self.board["action"][:] = np.reshape(actions, self.board["action"].shape)
@@ -67,7 +72,7 @@ class Copies:
         return [self.board[name].copy() for name in ("obs", "reward", "terminated", "truncated")]
 
     def logged_info(self, row: int) -> dict[str, float]:
-        values = zip(self.info_keys, self.board["info"][row].tolist(), strict=True)
+        values = zip(self.model.info_keys, self.board["info"][row].tolist(), strict=True)
         return {key: value for key, value in values if not np.isnan(value)}
 
     def gather(self, name: str) -> list[Any]:
@@ -98,12 +103,17 @@ class _Share:
 
     def begin(self, seeds: list[int], states: Sequence[Any]) -> None:
         if seeds and self._in_a_worker:  # or after a resume its global generators would repeat the run's start
-            seed_everything(derive_seed(*seeds))
+            seed_everything(seeds[0] + 1, ANY_DEVICE)
         for env, state in zip(self._envs, states, strict=False):
             env.load_own_state(state)
         for row, seed in enumerate(seeds):
             self._board["first_obs"][row], _ = self._envs[row].reset(seed=seed)
             self._board["mask"][row] = self._envs[row].mask
+
+    def evaluate_from_now(self, step_cap: int) -> None:
+        self._seed = None
+        for env in self._envs:
+            env.rewind().step_cap = step_cap
 
     def step(self) -> None:
         board = self._board
@@ -120,6 +130,7 @@ class _Share:
         board, env = self._board, self._envs[row]
         info = env.logged_info()
         board["info"][row] = [info.get(key, np.nan) for key in env.info_keys]
+        board["cut"][row] = env.was_cut
         if self._seed is not None:
             board["episode"][row] += 1
             seed = derive_seed(self._seed, self._first + row, int(board["episode"][row]))

@@ -8,7 +8,9 @@ import re
 import sys
 import traceback
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +20,7 @@ from common.harness.envs.contract import CheckedStep, Guard, layers
 from common.harness.envs.plain import PlainEnv
 from common.harness.errors import UsageError, first_line, say
 from common.harness.flags import RunArgs
+from common.harness.seeds import seeded
 
 # Wrappers that would leave a policy blind, or report a return that is not the task's
 _REFUSED = {
@@ -25,10 +28,38 @@ _REFUSED = {
     gym.wrappers.NormalizeObservation: "starts afresh in every copy, whereas the agent saves its own statistics",
     gym.wrappers.NormalizeReward: "hides the task's returns, and the scripts scale rewards themselves",
 }
+_only: dict[int, list[PlainEnv]] = {}  # for each run that has one copy, that copy once it is made
+
+
+@contextmanager
+def one_copy(args: RunArgs) -> Iterator[None]:
+    """In this block, the first copy of a user's environment outlives its `close`, and `make_env` hands it out again."""
+    made = _only[id(args.known)] = []
+    try:
+        yield
+    finally:
+        del _only[id(args.known)]
+        for env in made:
+            env.close_for_good()
 
 
 def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None) -> PlainEnv:
     """With `images`, uint8 pictures keep their shape; otherwise they are flattened like anything else."""
+    made = _only.get(id(args.known))
+    if made and made[0].closed:
+        if render_mode in (None, made[0].render_mode):
+            return made[0].rewind()
+        made.pop().close_for_good()
+    alone = getattr(args, "num_envs", 1) == 1  # a constructor may draw the task, so a lone copy gets the same draws
+    with seeded(args.known.seed) if alone else nullcontext():
+        env = _make(args, images, render_mode)
+    if made == [] and not is_stock(args.env_id):
+        env.stays_open = True
+        made.append(env)
+    return env
+
+
+def _make(args: RunArgs, images: bool, render_mode: str | None) -> PlainEnv:
     kwargs = json.loads(args.env_kwargs) | ({"render_mode": render_mode} if render_mode else {})
     if "max_episode_steps" in kwargs:
         raise UsageError("the time limit has a flag of its own: move it from --env-kwargs to --max-episode-steps")
@@ -61,13 +92,15 @@ def is_stock(env_id: str) -> bool:
 
 
 def _gym_make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
-    if ":" in env_id and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
         with warnings.catch_warnings(), ExitStack() as stack:
+            package = env_id.rpartition(":")[0].partition(".")[0]
+            if package and package not in sys.modules and not find_spec(package):
+                sys.path.append(here := os.getcwd())  # and no longer: it may be somebody else's run folder
+                stack.callback(sys.path.remove, here)
             if env_id.startswith("HalfCheetah"):
                 _quieten_mujoco(stack)
-            warnings.filterwarnings("ignore", ".*is out of date")
+            warnings.filterwarnings("ignore", ".*(is out of date|not in the possible render_modes)")
             return gym.make(env_id, disable_env_checker=True, **kwargs)
     except Exception as error:
         cause = error.__cause__ or error.__context__ or error  # Gymnasium raises some anew
@@ -79,6 +112,10 @@ def _gym_make(env_id: str, kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
             cure = "--env-id; if it is registered with the old `gym` package, port it to Gymnasium or wrap it in Shimmy"
         elif unknown and ":" not in env_id:
             cure = f"--env-id; if a package registers it, write package:{env_id}"
+        elif unknown:
+            cure = f'--env-id, and that the module calls gymnasium.register("{env_id.partition(":")[2]}", YourClass)'
+        elif "render_mode" in str(error):
+            cure = 'that it takes `render_mode`, and lists that mode in metadata["render_modes"]'
         elif "mujoco" in str(error).lower() and re.search(r"^[^:]*-v[23]$", env_id):
             cure = "--env-id (MuJoCo tasks are -v4 or -v5)"
         else:

@@ -1,18 +1,17 @@
 """An environment in the one form that the scripts see."""
 
-import copy
 import dataclasses
 import math
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
-from torch.utils._pytree import tree_map, tree_map_only
 
 from common.harness.envs.contract import breach, checked_result, declared_space, first_reset, layers
+from common.harness.envs.own_state import packed, unpacked
 from common.harness.envs.spaces import Sizes, as_pixels, channels_first, image_shape, layout_of
 from common.harness.errors import TrainingError, UsageError, say_once
 from common.harness.flags import RunArgs
@@ -24,7 +23,7 @@ _STOCK_SIMULATORS = ("gymnasium.envs.mujoco.", "gymnasium.envs.box2d.", "ale_py.
 
 
 class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
-    """Observations are fresh flat arrays (or channels-first images); actions are flat, or count from 0."""
+    """Observations are fresh flat arrays or channels-first images. Actions are as `Sizes.stretch` gives them."""
 
     def __init__(self, env: gym.Env[Any, Any], args: RunArgs, images: bool, guard: Any, limit: int) -> None:
         super().__init__(env)
@@ -33,21 +32,25 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         self.info: dict[str, Any] = {}  # of the last step
         self._obs: Any = None  # the last observation
         self._length, self._limit = 0, limit
-        self.step_cap = args.known.step_cap
+        self.step_cap: int | None = None  # where an episode without a time limit is cut
+        self.was_cut = self.closed = self.stays_open = False
         self.stateful = [layer for layer in layers(env) if {"state_dict", "load_state_dict"} <= set(dir(layer))]
         self.state_before_reset: list[Any] = []
+        self._note_state()
+        self._first_state = self.state_before_reset
         self._seen: Any = declared_space(env, self._id, "observation_space")
         self._actions: Any = declared_space(env, self._id, "action_space")
         self._choices, self._exact = _choices(self._actions), _in_float64(self._seen)
         self.sizes = self._measure(images, args)
         maker = env.unwrapped.spec and env.unwrapped.spec.entry_point
-        self._stock = isinstance(maker, str) and maker.startswith(_STOCK_SIMULATORS)
-        # A stock simulator's numbers fit float32. Anybody else's may be Unix times.
-        self._dtype = np.float32 if self._stock and self._seen is env.unwrapped.observation_space else float
+        # Such copies are independent, safe to fork and worth a second core. Their numbers fit float32: no Unix times.
+        self.is_stock_simulator = isinstance(maker, str) and maker.startswith(_STOCK_SIMULATORS)
+        self._dtype = np.float32 if self.is_stock_simulator and self._seen is env.unwrapped.observation_space else float
         shape, parts, count = self.sizes.obs_shape, self.sizes.choices, self.sizes.act_dim
         image, flat = (0, 255, shape, np.uint8), (-np.inf, np.inf, shape, self._dtype)
         self.observation_space = Box(*image if self.sizes.image else flat)  # type: ignore[arg-type]
-        self.action_space = MultiDiscrete(list(parts)) if parts[1:] else Discrete(count)
+        starts = list(self.sizes.starts or [0] * max(1, len(parts)))
+        self.action_space = MultiDiscrete(list(parts), start=starts) if parts[1:] else Discrete(count, start=starts[0])
         if not parts:
             self.action_space = Box(-np.inf, np.inf, (count,))
 
@@ -67,24 +70,40 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         shape = image or (_flat_size(seen, self._id),)
         brightest = tuple(channels_first(seen.high).max((1, 2)).clip(1).tolist()) if image else (255,)
         more: dict[str, Any] = {"brightest": known.get("brightest", brightest), "layout": tuple(layout_of(seen))}
+        more |= {"act_shape": self._actions.shape, "act_dtype": str(self._actions.dtype)}
+        if self._choices[1:] and known.get("choices") == (
+            joint := math.prod(self._choices),
+        ):  # one of all combinations
+            return Sizes(shape, joint, True, choices=(joint,), **more | {"act_shape": (), "act_dtype": "int64"})
         if self._choices:
-            joint = (math.prod(self._choices),)  # one choice among all the combinations
-            choices = joint if known.get("choices") == joint else self._choices
-            return Sizes(shape, sum(choices), True, choices=choices, **more)
+            starts = np.broadcast_to(getattr(self._actions, "start", 0), self._actions.shape).ravel().tolist()
+            more |= {"choices": self._choices, "starts": known.get("starts", tuple(starts))}
+            return Sizes(shape, sum(self._choices), True, **more)
         if not (isinstance(self._actions, Box) and np.issubdtype(self._actions.low.dtype, np.floating)):
             raise UsageError(f"no script handles {self._id}'s {self._actions}: wrap it as Discrete or float Box")
         low, high = (tuple(bound.ravel().tolist()) for bound in (self._actions.low, self._actions.high))
         return Sizes(shape, len(low), False, low, high, stretched=known.get("stretched", True), **more)
 
-    def _reset(self, **kwargs: Any) -> Any:
-        reset = partial(first_reset, self.env, self._id) if self._obs is None else self.env.reset
-        return checked_result(self._id, "reset", self._guard(reset, **kwargs))
-
-    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    def _note_state(self) -> None:
         with suppress(*[AttributeError] if self._obs is None else []):  # its first reset may be what makes that state
             self.state_before_reset = self.own_state()
+
+    def rewind(self) -> Self:
+        """Go back to the state that it began with."""
+        self.load_own_state(self._first_state)
+        self.step_cap, self.closed = None, False
+        return self
+
+    def _reset(self, **kwargs: Any) -> Any:
+        reset = partial(first_reset, self.env, self._id) if self._obs is None else self.env.reset
+        self._note_state()
+        result = checked_result(self._id, "reset", self._guard(reset, **kwargs))
+        self._first_state = self._first_state or self.own_state()
+        return result
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
         obs, info = self._reset(**kwargs)
-        self._length, self._obs = 0, self._observation(obs)
+        self._length, self.was_cut, self._obs = 0, False, self._observation(obs)
         self._read_mask(obs, info)
         return self._obs, info if isinstance(info, dict) else {}
 
@@ -98,8 +117,12 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
             reward = self._one_number("reward", reward)
         terminated, truncated = self._flag("`terminated`", terminated), self._flag("`truncated`", truncated)
         self._length += 1
-        if not truncated:
-            truncated = self._length == self._limit if self._limit else not (terminated or self._may_go_on())
+        if self._limit:
+            truncated |= self._length == self._limit
+        elif not (terminated or truncated):  # a deterministic policy can loop for ever
+            truncated = self.was_cut = self._length == self.step_cap
+            if self._length > LONGEST_EPISODE:
+                raise TrainingError(f"an episode has passed {LONGEST_EPISODE:,} steps: give --max-episode-steps")
         self.info = info if isinstance(info, dict) else {}
         if terminated or truncated:  # the reset may write into the same dictionary
             self.info = dict(self.info)
@@ -110,45 +133,39 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
             self._obs = np.where(np.abs(self._obs) < 3e38, self._obs, before)
         return self._obs, float(reward), terminated, truncated, self.info
 
-    def _may_go_on(self) -> bool:
-        """Of an episode without a time limit. A deterministic policy can loop for ever."""
-        if self._length > LONGEST_EPISODE:
-            raise TrainingError(f"an episode has passed {LONGEST_EPISODE:,} steps: give --max-episode-steps")
-        if self._length == self.step_cap:
-            say_once(f"An episode was cut at {self._length:,} steps, as it may never end: see --max-episode-steps.")
-        return self._length != self.step_cap
-
     def render(self) -> Any:
         return self._guard(self.env.render)
 
     def close(self) -> None:
+        if not (self.closed or self.stays_open):
+            self._guard(self.env.close)
+        self.closed = True
+
+    def close_for_good(self) -> None:
         self._guard(self.env.close)
 
     def own_state(self) -> list[Any]:
-        """Of each layer that has `state_dict`. Arrays are marked, since a checkpoint makes tensors of them."""
-        states = [copy.deepcopy(self._guard(layer.state_dict)) for layer in self.stateful]
-        return tree_map_only(np.ndarray, lambda array: {"_array": array}, states) if states else []
+        """Of each layer that has `state_dict`."""
+        return [packed(self._guard(layer.state_dict), f"{self._id}'s state") for layer in self.stateful]
 
     def load_own_state(self, states: list[Any]) -> None:
-        def is_array(part: Any) -> bool:
-            return isinstance(part, dict) and "_array" in part
-
-        states = tree_map(lambda part: np.asarray(part["_array"]) if is_array(part) else part, states, is_leaf=is_array)
-        for layer, state in zip(self.stateful, copy.deepcopy(states), strict=False):
+        if states and not self._first_state:  # which its first reset makes
+            self._reset(seed=0)
+        for layer, state in zip(self.stateful, unpacked(states), strict=False):
             self._guard(layer.load_state_dict, state)
 
     def native_action(self, action: Any) -> Any:
-        """An action, or a batch of them, as the environment takes it: shaped, inside the bounds, offset by `start`."""
-        space = self._actions
-        if isinstance(space, Discrete):
-            return action + space.start
-        if self._choices:
-            parts = np.asarray(action)
-            if not self.sizes.choices[1:]:
-                parts = np.stack(np.unravel_index(parts, self._choices), axis=-1)
-            return (parts.reshape(parts.shape[:-1] + space.shape) + getattr(space, "start", 0)).astype(space.dtype)
-        shaped = action.reshape(action.shape[:-1] + space.shape)
-        return np.minimum(np.maximum(shaped, space.low), space.high).astype(space.dtype)
+        """An action, or a batch of them, as the environment takes it."""
+        if not self._choices:
+            return self.sizes.in_space(action, action.shape[:-1])
+        space, parts = self._actions, np.asarray(action)
+        leading = parts.shape[:-1] if self.sizes.choices[1:] else parts.shape
+        if self.sizes.choices != self._choices:
+            parts = np.stack(np.unravel_index(parts, self._choices), axis=-1)
+        offset = getattr(space, "start", 0) - np.reshape(
+            self.sizes.starts or 0, space.shape if self.sizes.starts else ()
+        )
+        return (parts.reshape(leading + space.shape) + offset).astype(space.dtype)
 
     def logged_info(self) -> dict[str, float]:
         """`is_success` and the values that --log-info names, from the last step's info."""
@@ -160,11 +177,6 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
                 keys = ", ".join(map(str, self.info)) or "nothing"
                 say_once(f"--log-info: an episode ended with no single number as `{key}`. Its info has {keys}.")
         return {key: number for key, number in numbers.items() if number is not None}
-
-    @property
-    def is_stock_simulator(self) -> bool:
-        """Whether copies are known to be independent and safe to fork, and slow enough to be worth a second core."""
-        return self._stock and self.render_mode is None
 
     def _offered(self, obs: Any, info: Any) -> Any:
         """The mask of the legal actions, in any of the three usual places."""

@@ -37,6 +37,9 @@ class Sizes:
     stretched: bool = field(default=True, compare=False)  # whether [−1, 1] stands for a dimension's bounds
     brightest: tuple[int, ...] = field(default=(255,), compare=False)  # the bound of each channel of an image
     layout: tuple[tuple[str, int, int, str], ...] = field(default=(), compare=False)  # key, start, stop and encoding
+    starts: tuple[int, ...] = field(default=(), compare=False)  # the first choice of each part
+    act_shape: tuple[int, ...] | None = field(default=None, compare=False)  # of the action space
+    act_dtype: str | None = field(default=None, compare=False)
 
     @property
     def obs_dim(self) -> int:
@@ -65,11 +68,23 @@ class Sizes:
         return np.flatnonzero((radius > 0) & (radius < 1e-5 * np.abs(middle)))
 
     def stretch(self, actions: Any) -> Any:
-        """The networks' actions as `Envs` takes them: from [−1, 1] to the bounds, or a lone part without its axis."""
+        """The networks' actions as `Envs` takes them: from [−1, 1] to the bounds, or counting from the first choice."""
         if self.discrete:
+            actions = actions + np.array(self.starts) if any(self.starts) else actions
             return actions[:, 0] if actions.shape[1:] == (1,) else actions
         middle, radius = self.middle_and_radius
         return middle + radius * actions if self.stretched and self.low else actions
+
+    @cached_property
+    def _bounds(self) -> np.ndarray:
+        return np.array([self.low or [-np.inf], self.high or [np.inf]])
+
+    def in_space(self, actions: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+        """Stretched actions as `env.step` takes them. `leading` are the axes that count them."""
+        if not self.discrete:
+            actions = np.minimum(np.maximum(actions, self._bounds[0]), self._bounds[1])
+        shape = actions.shape[1:] if self.act_shape is None else self.act_shape
+        return np.asarray(actions, self.act_dtype).reshape(leading + shape)[()]
 
     def legal(self, mask: Any, rows: int) -> np.ndarray | None:
         """A mask as (rows, act) booleans, if it is one. A part with no legal choice gets its first, as in Gymnasium."""
@@ -156,7 +171,10 @@ def image_shape(shape: tuple[int, ...], stacks: bool) -> tuple[int, ...] | None:
 
 
 def any_batch(act: _Act) -> _Act:
-    """Let an agent's `act` take one observation or a batch, flat or in the environment's own shape, and their masks."""
+    """Let an agent's `act` take one observation or a batch, flat or in the environment's own shape, and their masks.
+
+    What it returns is then what `env.step` takes.
+    """
 
     @wraps(act)
     def reshaped(agent: Any, obs: Any, *args: Any, mask: Any = None, **kwargs: Any) -> np.ndarray:
@@ -168,8 +186,7 @@ def any_batch(act: _Act) -> _Act:
                 raise UsageError(f"this policy needs mask=, with {values}")
         elif mask is not None:
             raise UsageError("this policy was trained without masks: drop mask=")
-        actions = act(agent, batch, *args, **kwargs)
-        return actions.reshape(leading + actions.shape[1:])
+        return agent.sizes.in_space(act(agent, batch, *args, **kwargs), leading)
 
     return cast(_Act, reshaped)
 

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from common.harness.device import usable_cores
 from common.harness.envs.plain import PlainEnv
 from common.harness.errors import TrainingError, UsageError
 from common.harness.flags import RunArgs
-from common.harness.seeds import derive_seed, seed_everything
+from common.harness.limits import usable_cores
+from common.harness.seeds import ANY_DEVICE, derive_seed, seed_everything
 from common.harness.signals import handled_by, held_back
 
 _SPIN = 0.002  # seconds for which a process stays awake for a message: waking up costs as much as a MuJoCo step
@@ -175,7 +175,7 @@ def _serve(make: Callable[[], Any], seed: int, line: _Line, parents_end: Any) ->
     with handled_by(on_signal):
         threading.Thread(target=_follow, args=(orphaned,), daemon=True).start()
         torch.set_num_threads(1)  # torch's thread pool does not survive a fork
-        seed_everything(seed)
+        seed_everything(seed, ANY_DEVICE)
         try:
             held = make()
             line.send(None)

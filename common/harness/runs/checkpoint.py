@@ -11,12 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.harness.device import out_of_memory
 from common.harness.errors import TrainingError, UsageError
 from common.harness.files import atomic
-from common.harness.runs.upgrade import upgrade
-
-FORMAT = 2
+from common.harness.limits import out_of_memory
+from common.harness.runs.upgrade import FORMAT, upgrade
 
 
 def portable(value: Any, name: str = "checkpoint") -> Any:
@@ -58,7 +56,7 @@ def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
         status = path.stat()
         _verify(path, (status.st_ino, status.st_size, status.st_ctime_ns))
         checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        newer = checkpoint["format"] > FORMAT
+        checkpoint["format"] = int(checkpoint["format"])
     except (FileNotFoundError, NotADirectoryError):
         raise UsageError(f"there is no checkpoint at {path}: give the folder of a run that has saved one") from None
     except Exception as error:  # damage surfaces as almost any exception
@@ -68,10 +66,16 @@ def load_checkpoint(path: str | Path, algorithm: str) -> dict[str, Any]:
             raise UsageError(f"{path} is too large for this process's memory: raise that, or use best.pt") from None
         cause = f"{path} is damaged or is not a readable-rl checkpoint ({type(error).__name__})"
         raise UsageError(f"{cause}: restore it from a backup or a numbered copy (--keep-checkpoints)") from None
-    if newer:
-        raise UsageError(f"{path} has format {checkpoint['format']}, newer than our {FORMAT}: upgrade readable-rl")
-    check_algorithm(path, checkpoint["algorithm"], algorithm)
-    return upgrade(checkpoint)
+    return opened(checkpoint, path, algorithm)
+
+
+def opened(saved: dict[str, Any], path: Path, algorithm: str) -> dict[str, Any]:
+    """A checkpoint or an args.json in today's format, if this script can open it."""
+    if saved.get("format", 0) > FORMAT:
+        raise UsageError(f"{path} has format {saved['format']}, newer than our {FORMAT}: upgrade readable-rl")
+    if (owner := saved["algorithm"]) != algorithm:
+        raise UsageError(f"{path} belongs to {owner}, not to {algorithm}: open it with {owner}.py")
+    return upgrade(saved)
 
 
 def checkpoint_path(path: str | Path) -> Path:
@@ -97,8 +101,3 @@ def load_weights(target: Any, state: Any) -> None:
             raise
         name = type(target).__name__
         raise UsageError(f"the saved {name} does not fit this script's: use the script in the run folder") from None
-
-
-def check_algorithm(path: Path, found: str, expected: str) -> None:
-    if found != expected:
-        raise UsageError(f"{path} belongs to {found}, not to {expected}: open it with {found}.py")

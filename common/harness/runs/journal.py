@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, SupportsFloat
 
+import numpy as np
 import torch
 
 from common.harness.compiling import working_clock
@@ -15,10 +16,13 @@ from common.harness.device import to_host
 from common.harness.envs.spaces import Sizes
 from common.harness.errors import TrainingError, import_extra, in_notebook, say
 from common.harness.flags import RunArgs, flags_of, note_idle
+from common.harness.runs.evaluation import Played
 from common.logger import Episode, Logger
 
 with warnings.catch_warnings(action="ignore"):  # in a notebook without ipywidgets the bar is text, which will do
     from tqdm.auto import tqdm
+
+_EVAL = ["step", "mean_return", "std_return", "episodes", "seconds", "cut"]
 
 
 def success_rate(outcomes: Sequence[float | None]) -> float | None:
@@ -31,6 +35,10 @@ def success_rate(outcomes: Sequence[float | None]) -> float | None:
 def score(value: float, decimals: str) -> str:
     """In the format `decimals`, unless that would hide its digits."""
     return f"{value:.3g}" if 0 < abs(value) < 1 else f"{value:{decimals}}"
+
+
+def cut_notice(episode: Played) -> str:
+    return f"An episode was cut at {episode.length:,} steps, as it may never end: see --max-episode-steps."
 
 
 def describe_network(sizes: Sizes, kind: str) -> str:
@@ -84,27 +92,29 @@ class Journal:
         self._callers_run = self._wandb and self._wandb.run
         self.started = self._flushed = time.monotonic()
         self.successes: deque[float | None] = deque(maxlen=100)  # `is_success` of the last episodes
+        self.failed = False
         self._logged = 0  # the step of the last metrics
 
     @property
     def seconds(self) -> float:
         return round(time.monotonic() - self.started, 3)
 
-    def open(self, logger: Logger, folder: Any, step: int) -> None:
+    def open(self, logger: Logger, folder: Any, step: int, finished: bool) -> None:
         self.logger, self.progress = logger, Progress(step, self._args.total_timesteps)
         logger.header("episodes.tsv", ["step", "env", "return", "length", "seconds"])
-        logger.header("eval.tsv", ["step", "mean_return", "std_return", "episodes", "seconds"])
+        if not (folder / "eval.tsv").exists() or not finished:
+            logger.header("eval.tsv", _EVAL)
         if self._wandb:
             where = dict(project=self._args.wandb_project_name, entity=self._args.wandb_entity, dir=folder)
             config = flags_of(self._args)
             logger.mirror = self._callers_run or self._wandb.init(name=folder.name, config=config, **where)
             logger.mirror.define_metric("*", step_metric="global_step")
 
-    def close(self, failed: bool) -> None:
+    def close(self) -> None:
         if self._callers_run:  # which is the caller's to finish
             self.logger.mirror = None
         self.progress.bar.close()
-        self.logger.close(failed)
+        self.logger.close(self.failed)
 
     def episodes(self, episodes: Sequence[Episode], now: int) -> None:
         if episodes:
@@ -133,12 +143,14 @@ class Journal:
             self._logged, values["charts/SPS"] = step, self.progress.pace(step)
         self.logger.scalars(step, values)
 
-    def evaluation(self, mean: float, std: float, infos: list[dict[str, float]], step: int) -> None:
-        row = dict(step=step, mean_return=mean, std_return=std, episodes=self._args.episodes, seconds=self.seconds)
-        self.logger.rows("eval.tsv", row)
+    def evaluation(self, episodes: list[Played], step: int) -> float:
+        returns = [episode.total for episode in episodes]
+        mean, std, cut = float(np.mean(returns)), float(np.std(returns)), int(episodes[-1].cut)
+        self.logger.rows("eval.tsv", dict(zip(_EVAL, (step, mean, std, len(returns), self.seconds, cut), strict=True)))
         self.logger.scalars(step, {"eval/episodic_return": mean})
         line = f"step {step:,}: evaluation return {score(mean, ',.1f')} ± {score(std, ',.1f')}"
-        if (rate := success_rate([info.get("is_success") for info in infos])) is not None:
+        if (rate := success_rate([episode.info.get("is_success") for episode in episodes])) is not None:
             self.logger.scalars(step, {"eval/success_rate": rate})
             line += f", success rate {rate:.0%}"
-        say(line)
+        say(line + f". {cut_notice(episodes[-1])}" * cut)
+        return mean

@@ -3,17 +3,15 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import reduce
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_leaves_with_path
+from torch.utils._pytree import key_get, keystr, tree_leaves, tree_leaves_with_path
 
-from common.harness.envs.vector import Envs
 from common.harness.errors import TrainingError, say, say_once
 from common.harness.runs.checkpoint import load_weights, portable
-from common.harness.seeds import get_random_state, set_random_state
-from common.stats import RunningStats
 
 _WEIGHTS = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
@@ -105,16 +103,18 @@ def flush_denormals(objects: Mapping[str, Any]) -> None:
                 state[name].copy_(state[name].hardshrink(1e-30))
 
 
-def bookmark(objects: Mapping[str, Any], statistics: list[RunningStats], device: torch.device) -> Callable[[], None]:
-    """What undoes all that a rollout changes before anything has learned from it."""
-    random_state, moments = get_random_state(device), [(stats.count, stats.mean, stats.var) for stats in statistics]
-    undo_steps = objects["envs"].bookmark() if isinstance(objects.get("envs"), Envs) else None
+def watch_variables(objects: Mapping[str, Any], frame: FrameType) -> Callable[[], None]:
+    """A check that fails once a variable of `frame` has swapped one of these objects for one that is not kept."""
+    names = {id(kept): name for name, kept in objects.items()}
+    holders = [(path, kept) for path, kept in tree_leaves_with_path(dict(frame.f_locals)) if id(kept) in names]
 
-    def undo() -> None:
-        set_random_state(random_state, device)
-        for stats, before in zip(statistics, moments, strict=True):
-            stats.count, stats.mean, stats.var = before
-        if undo_steps:
-            undo_steps()
+    def check() -> None:
+        for path, kept in holders:
+            with suppress(LookupError, AttributeError, TypeError):  # the variable has gone
+                if id(now := key_get(frame.f_locals, path)) not in names and type(now) is type(kept):
+                    cure = f"call run.keep(envs.sizes, {names[id(kept)]}=…) with the new one, whenever you replace it"
+                    raise TrainingError(
+                        f"`{path[0].key}{keystr(path[1:])}` was replaced, and is not being saved: {cure}"
+                    )
 
-    return undo
+    return check

@@ -84,7 +84,7 @@ def _trajectories(path: Path, widths: dict[str, int], sizes: Sizes, optional: tu
     columns = {}
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
         if missing := [_ARRAYS.get(k, k) for k in widths if k not in optional and _ARRAYS.get(k) not in arrays]:
-            raise ValueError(f"it has no array `{missing[0]}`")
+            raise ValueError(f"it has no array `{missing[0]}`: the arrays must be called {', '.join(_ARRAYS.values())}")
         count = arrays["rewards"].size
         for key, width in widths.items():
             name = _ARRAYS.get(key, key)

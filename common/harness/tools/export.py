@@ -16,27 +16,30 @@ from torch import Tensor
 from common.harness.envs.spaces import Sizes
 from common.harness.errors import UsageError, first_line, import_extra, say
 from common.harness.files import atomic, require_new_file
-from common.stats import unit
+from common.stats import RunningUnits, observation_statistics, unit
 
 
 class _Policy(torch.nn.Module):
     """Raw observations in, actions within the bounds out. It holds the method, so the file gets no critic."""
 
-    def __init__(self, for_export: Callable[..., Tensor], sizes: Sizes) -> None:
+    def __init__(self, for_export: Callable[..., Tensor], sizes: Sizes, expected: np.ndarray) -> None:
         super().__init__()
-        self.for_export, self.sizes = for_export, sizes
+        self.for_export, self.sizes, self.expected = for_export, sizes, expected
+        bounds = np.array(sizes.low + sizes.high)
+        exact = not len(sizes.narrow) and (bounds == bounds.astype(np.float32)).all() if sizes.low else True
+        self.dtype = torch.float32 if exact else torch.float64  # or rounding could leave the bounds
 
     def forward(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
         actions = self.for_export(obs) if mask is None else self.for_export(obs, mask.bool())
-        if self.sizes.discrete:
-            return self.sizes.stretch(actions)
-        actions = actions.double()
-        if self.sizes.stretched:
-            middle, radius = map(torch.tensor, self.sizes.middle_and_radius)
-            actions = middle + radius * actions
-        low, high = (torch.tensor(bound, dtype=torch.float64) for bound in (self.sizes.low, self.sizes.high))
-        actions = actions.maximum(low).minimum(high)
-        return actions if len(self.sizes.narrow) else actions.float()
+        sizes = self.sizes
+        if sizes.discrete:
+            actions = actions + torch.tensor(sizes.starts or 0)
+        else:
+            middle, radius = map(torch.tensor, sizes.middle_and_radius)
+            actions = middle + radius * actions.double() if sizes.stretched else actions.double()
+            bounds = torch.tensor([sizes.low, sizes.high], dtype=torch.float64)
+            actions = actions.maximum(bounds[0]).minimum(bounds[1]).to(self.dtype)
+        return actions.reshape(-1, *self.expected.shape[1:])
 
 
 def export(agent: Any, path: Path) -> None:
@@ -51,10 +54,9 @@ def export(agent: Any, path: Path) -> None:
     if not np.array_equal(expected, agent.act(**inputs)):
         raise UsageError("this script's `act` answers the same input differently: a file holds no memory or noise")
     example = tuple(map(torch.from_numpy, inputs.values()))
-    program = _movable(_Policy(agent.cpu().requires_grad_(False).for_export, sizes).eval(), example)
+    program = _movable(_Policy(agent.cpu().requires_grad_(False).for_export, sizes, expected).eval(), example)
 
-    expected = expected if sizes.discrete else expected.clip(sizes.low, sizes.high)
-    tolerance = 0 if sizes.discrete else 1e-4 * sizes.middle_and_radius[1]
+    tolerance = 0 if sizes.discrete else 1e-4 * sizes.middle_and_radius[1].reshape(expected.shape[1:])
     if not np.allclose(program.module()(*example), expected, rtol=1e-6 if sizes.discrete else 1e-5, atol=tolerance):
         raise UsageError("this script's `for_export` and `act` give different actions: make the same change in both")
     text = json.dumps([dict(zip(("key", "start", "stop", "encoding"), part, strict=True)) for part in sizes.layout])
@@ -78,10 +80,10 @@ def _examples(agent: Any) -> dict[str, np.ndarray]:
     """Observations like those that the agent has seen, in float64 if float32 could not resolve them; and masks."""
     generator, sizes = np.random.default_rng(0), agent.sizes
     shape, mean, std = (8, *sizes.obs_shape), np.zeros(1), np.ones(1)
-    if (units := getattr(agent, "obs_units", None)) and units.moments:
-        mean, std = units.unshift(units.moments.mean), unit(units.moments.var)
-    elif stats := getattr(agent, "obs_stats", None):
-        mean, std = stats.mean, unit(stats.var)
+    if isinstance(stats := observation_statistics(agent), RunningUnits):
+        mean, std = stats.unshift(stats.moments.mean), unit(stats.moments.var)
+    elif stats:
+        mean, std = stats.mean, stats.std
     precise = np.any(std < 1e-5 * np.abs(mean))
     obs = generator.normal(mean, std, shape).astype(np.float64 if precise else np.float32)
     inputs = {"obs": generator.integers(256, size=shape, dtype=np.uint8) if sizes.image else obs}
