@@ -135,14 +135,14 @@ def test_each_step_knows_where_its_trajectory_ends(monkeypatch):
     assert batch.last[::2].nonzero().flatten().tolist() == [4, 7]
 
 
-def test_sacs_log_probability_is_torchs_up_to_a_constant():
+def test_sacs_log_probability_is_torchs():
     sac = recipe("sac")
     agent, obs = sac.Agent(SIZES, sac.Args(hidden_size=5)).double(), 2 * torch.randn(20, 3).double()
     actions, log_probs = agent.policy(obs)
     mean, log_std = agent.actor(obs).chunk(2, dim=1)
     normal = distributions.Normal(mean, log_std.exp())
     expected = distributions.TransformedDistribution(normal, distributions.TanhTransform()).log_prob(actions).sum(1)
-    assert (log_probs[:, 0] - expected).std() < 1e-6 < 0.1 < expected.std()
+    torch.testing.assert_close(log_probs[:, 0], expected)
 
 
 @pytest.mark.parametrize("end", ["terminated", "truncated"])

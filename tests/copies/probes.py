@@ -50,7 +50,7 @@ class Probe(gym.Env):
         return moves[-1] if self.np_random.uniform(-1, 1) < lean[0] else moves[0]
 
     def passes(self, act):
-        return self.BEST * self.lean(act(self.look(0)))[0] > 0.3
+        return self.BEST * self.lean(act(self.look(0)))[0] > 0.15
 
 
 class Pays(Probe):

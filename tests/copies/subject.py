@@ -19,7 +19,7 @@ from common.harness import UsageError
 # Of these flags a script gets those that it has. No two sizes are equal, so that no axis can pass for another.
 TINY = dict(num_envs=3, total_timesteps=144, hidden_size=16, learning_rate=0.01, num_steps=8, num_minibatches=2)
 TINY |= dict(update_epochs=2, batch_size=12, learning_starts=45, kwng_basis=6, num_children=4, leader_episodes=1)
-QUIET = dict(cuda=False, compile=False, eval_every=0, checkpoint_every=0, episodes=0, threads=1)
+QUIET = dict(cuda=False, compile=False, checkpoint_every=0, episodes=0, threads=1)
 
 
 def fail(message):

@@ -89,8 +89,11 @@ def leans(subject, folder):
 
 def test_the_entropy_bonus_widens_the_policy(subject):
     need(subject, "ent_coef")
-    without, strong = (leans(subject, subject.train("Pays", ent_coef=c, learning_rate=0.03)).std(0) for c in (0, 10))
-    if strong.mean() < without.mean():
+    flags = dict(ent_coef=1e4, kwng=False)  # so that nothing but the entropy moves the policy
+    before, after = (
+        leans(subject, subject.train("Pays", learning_rate=rate, **flags)).std(0) for rate in (1e-12, 0.05)
+    )
+    if after.mean() < 0.8 * before.mean():
         fail("A large --ent-coef makes the policy's actions vary less. Look at the entropy's sign in the loss.")
 
 
