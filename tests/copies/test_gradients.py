@@ -1,6 +1,7 @@
 """Do the gradients go where they should? A tiny run is watched from outside, and repeated with other flags."""
 
 import functools
+import re
 
 import numpy as np
 import probes
@@ -102,7 +103,7 @@ def test_clipping_holds_the_policy_back(subject):
     flags = dict(total_timesteps=96, num_steps=32, num_minibatches=1, update_epochs=60, learning_rate=2e-3, ent_coef=0)
     flags |= dict(kl_penalty=False, wasserstein="off")
     tight, loose = (leans(subject, subject.train("Pays", clip_coef=c, **flags))[:, 0].mean() for c in (0.05, 100))
-    if abs(tight) > 0.7 * loose > 0:
+    if abs(tight) > max(0.2, 0.7 * loose):  # something else may hold both back
         fail(
             "With --clip-coef 0.05, one rollout moves the policy nearly as far as without clipping. Look at the minimum"
             " of the two surrogates, at what is clipped, and at whether the old probabilities stay fixed."
@@ -122,10 +123,33 @@ def test_a_small_tau_makes_the_target_slow(subject):
         fail("The targets lag less with --tau 0.001 than with 0.9. Look at which side τ weights, and which moves.")
 
 
-def test_training_explores(subject):
+def test_every_target_network_is_used_and_follows(subject):
+    need(subject, "tau")
+    watcher = watched(subject)
+    named = {name: weight for weight, name in watcher.names.items()}
+    targets = {name: weight for name, weight in named.items() if name.startswith("target.")}
+    for name, weight in targets.items():
+        live = named.get(name.replace("target.", "agent.", 1))
+        if weight in watcher.read and live in watcher.stepped and weight.equal(watcher.first_values[live]):
+            fail(
+                f"`{name}` is used, but never follows the live network. Look at which networks the soft update covers."
+            )
+        twin = targets.get(re.sub(r"\.[1-9](?=\.\d+\.)", ".0", name, count=1))
+        if weight not in watcher.read and twin in watcher.read:
+            fail(
+                f"Nothing uses `{name}`, although its twin is used. Look for an index that was copied and not changed."
+            )
+
+
+def test_training_explores_around_the_policy(subject):
     probes.Pays.seen.clear()
-    subject.train("Pays", learning_rate=1e-12, total_timesteps=600)
-    if np.std(probes.Pays.seen[-300:], axis=0).min() < 1e-4:
+    agent, probe = subject.agent(subject.train("Pays", learning_rate=1e-12, total_timesteps=360)), probes.Pays()
+    taken = np.array(probes.Pays.seen[-200:])
+    if taken.std(0).min() < 1e-4:
         fail(
             "After the warm-up, training always takes the same action in the same state. Look at where noise is added."
         )
+    if "learning_rate" in subject.defaults and not subject.discrete:
+        above = (taken > probe.lean(agent.act(probe.look(0)))).mean(0)
+        if above.min() < 0.02 or above.max() > 0.98:
+            fail("Training's actions all lie on one side of `act`'s. Look for `rand` where `randn` belongs.")
