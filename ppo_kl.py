@@ -211,20 +211,20 @@ class NatureCNN(nn.Module):
         gain = math.sqrt(2)
         self.layers = nn.Sequential(
             orthogonal(nn.Conv2d(sizes.obs_shape[0], 32, kernel_size=8, stride=4), gain),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             orthogonal(nn.Conv2d(32, 64, kernel_size=4, stride=2), gain),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             orthogonal(nn.Conv2d(64, 64, kernel_size=3, stride=1), gain),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             nn.Flatten(),
         )
         width = self.layers(torch.zeros(1, *sizes.obs_shape)).numel()
         self.layers.append(orthogonal(nn.Linear(width, 512), gain))
         self.layers.append(nn.ReLU())
+        self.layers.to(memory_format=torch.channels_last)  # the layout in which convolutions are fastest
 
     def forward(self, images: Tensor) -> Tensor:
-        # In chunks, so that a whole rollout never exists as floats.
-        return torch.cat([self.layers(self.sizes.pixels(chunk)) for chunk in images.split(256)])
+        return self.layers(self.sizes.pixels(images.contiguous(memory_format=torch.channels_last)))
 
 
 class FreeLogStd(nn.Module):
@@ -282,11 +282,13 @@ class Agent(nn.Module):
         """The actor's outputs as the distribution takes them."""
         return self.distribution(outputs, masks) if isinstance(self.distribution, Categorical) else outputs
 
-    def forward(self, obs: Tensor, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def heads(self, features: Tensor, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The policy, and V, (batch,), which is 0 without a critic."""
-        features = self.encoder(obs)
-        values = features.new_zeros(len(obs)) if self.critic is None else self.critic(features).squeeze(-1)
+        values = features.new_zeros(len(features)) if self.critic is None else self.critic(features).squeeze(-1)
         return self.as_policy(self.actor(features), masks), values
+
+    def forward(self, obs: Tensor, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self.heads(self.encoder(obs), masks)
 
     def normalize(self, obs: np.ndarray) -> np.ndarray:
         if self.sizes.image:  # they stay uint8
@@ -300,24 +302,23 @@ class Agent(nn.Module):
         return torch.as_tensor(self.normalize(obs), device=self.actor[0].weight.device)  # type: ignore[arg-type]
 
     @harness.compilable  # only for speed: torch.compile, with --compile
-    def sample(self, obs: Tensor, masks: Tensor) -> Tensor:
-        return self.distribution.sample(self.as_policy(self.actor(self.encoder(obs)), masks))
+    def sample(self, features: Tensor, masks: Tensor) -> Tensor:
+        return self.distribution.sample(self.as_policy(self.actor(features), masks))
 
     @harness.any_batch
     @torch.no_grad()
     def act(self, obs: np.ndarray, stochastic: bool = False, mask: np.ndarray | None = None) -> np.ndarray:
         """Actions for a batch of raw observations."""
         inputs = self.observe(obs)
-        policy, _ = self(inputs, None if mask is None else torch.as_tensor(mask, device=inputs.device))
+        masks = None if mask is None else torch.as_tensor(mask, device=inputs.device)
+        policy = self.as_policy(self.actor(self.encoder(inputs)), masks)
         actions = self.distribution.sample(policy) if stochastic else self.distribution.mode(policy)
         return self.sizes.stretch(actions.cpu().numpy())
 
     def for_export(self, obs: Tensor, masks: Tensor | None = None) -> Tensor:
         """`act` in tensors alone, before the actions are stretched to the bounds: what --export writes."""
         inputs = self.obs_stats.normalize_tensor(obs, self.clip_obs) if self.norm_obs else obs
-        features = (
-            self.encoder.layers(self.sizes.pixels(inputs)) if isinstance(self.encoder, NatureCNN) else inputs.float()
-        )
+        features = self.encoder.layers(self.sizes.pixels(obs)) if self.sizes.image else inputs.float()  # type: ignore
         return self.distribution.mode(self.as_policy(self.actor(features), masks))
 
 
@@ -342,13 +343,15 @@ def collect(agent: Agent, envs: harness.Envs, scaler: RewardScaler, args: Args) 
     terminated = np.zeros(shape, bool)
     done = np.zeros(shape, bool)  # terminated, or cut off by a time limit
     next_obs = np.zeros(shape + envs.obs.shape[1:], np.uint8 if agent.sizes.image else np.float32)  # s', also at an end
-    obs = [agent.observe(envs.obs)]  # these three lists are on the device
+    obs = [agent.observe(envs.obs)]  # these four lists are on the device
+    features = []  # so that a CNN reads each observation only once
     masks = []
     actions = []
 
     for t in range(args.num_steps):
         masks.append(torch.as_tensor(envs.masks, device=obs[t].device))
-        actions.append(agent.sample(obs[t], masks[t]))
+        features.append(agent.encoder(obs[t]))
+        actions.append(agent.sample(features[t], masks[t]))
         step = envs.step(agent.sizes.stretch(actions[t].cpu().numpy()))
         obs.append(agent.observe(envs.obs, learn=True))
         # Normalise s' just as obs[t + 1] was, or this step's V(s') and the next one's V(s) would not cancel in GAE.
@@ -362,12 +365,14 @@ def collect(agent: Agent, envs: harness.Envs, scaler: RewardScaler, args: Args) 
     batch_obs = torch.cat(obs[:-1])  # (steps·envs, obs)
     device = batch_obs.device
     batch_masks = torch.cat(masks)
-    policy, values = agent(batch_obs, batch_masks)
-    _, next_values = agent(torch.as_tensor(next_obs, device=device).flatten(0, 1), batch_masks)
+    policy, values = agent.heads(torch.cat(features), batch_masks)
+    next_values = values.view(shape).roll(-1, dims=0)  # V(s') is the next step's V(s),
+    ends = np.vstack([done[:-1], np.ones(args.num_envs, bool)])  # except where an episode or the rollout ends
+    _, next_values[ends] = agent(torch.as_tensor(next_obs[ends], device=device))
     advantages = gae(
         rewards=torch.as_tensor(rewards, dtype=torch.float32, device=device),
         values=values.view(shape),
-        next_values=next_values.view(shape),
+        next_values=next_values,
         terminated=torch.as_tensor(terminated, device=device),
         done=torch.as_tensor(done, device=device),
         gamma=args.gamma,
@@ -445,8 +450,9 @@ def learn(agent: Agent, optimizer: torch.optim.Optimizer, beta: Tensor, batch: B
         optimizer.step()
 
     with torch.no_grad():  # β adapts to how far the policy has moved
-        policy, _ = agent(batch.obs, batch.masks)
-    kl = agent.distribution.kl(batch.old_policy, policy).mean()
+        some = slice(None, None, 11 if agent.sizes.image else 1)  # a CNN is too slow to read every row again
+        policy, _ = agent(batch.obs[some], batch.masks[some])
+    kl = agent.distribution.kl(batch.old_policy[some], policy).mean()
     if args.kl_penalty:
         beta.copy_(adapt_beta(beta, kl, args.target_kl))
     logs = {tag: torch.stack([step[tag] for step in history]).mean() for tag in history[0]}

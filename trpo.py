@@ -246,7 +246,8 @@ class Agent(nn.Module):
     def act(self, obs: np.ndarray, stochastic: bool = False, mask: np.ndarray | None = None) -> np.ndarray:
         """Actions for a batch of raw observations."""
         inputs = self.observe(obs)
-        policy, _ = self(inputs, None if mask is None else torch.as_tensor(mask, device=inputs.device))
+        masks = None if mask is None else torch.as_tensor(mask, device=inputs.device)
+        policy = self.as_policy(self.actor(inputs), masks)
         actions = self.distribution.sample(policy) if stochastic else self.distribution.mode(policy)
         return self.sizes.stretch(actions.cpu().numpy())
 

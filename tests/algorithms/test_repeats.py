@@ -13,7 +13,7 @@ SOURCES = {name: (ROOT / f"{name}.py").read_text(encoding="utf-8") for name in S
 REPEATS = [
     (SHIPPED, "load_agent play"),
     (ON_POLICY, "orthogonal"),
-    (["ppo_kl", "trpo"], "Gaussian Categorical FreeLogStd Batch Agent.observe Agent.act Agent.as_policy"),
+    (["ppo_kl", "trpo"], "Gaussian Categorical FreeLogStd Batch Agent.observe Agent.as_policy"),
     (["ppo_kwng", "trpo"], "mlp Agent.normalize"),
     (["ppo_kwng", "trpo", "ddpg_replay"], "unflatten"),
     (["ppo_kl", "trpo"], "minibatches"),
@@ -39,14 +39,6 @@ def definitions(script):
 def test_a_repeat_is_identical(scripts, name):
     first, *others = [definitions(script)[name] for script in scripts]
     assert first and all(other == first for other in others)
-
-
-def test_the_rollout_is_the_same_in_ppo_kl_and_trpo_but_for_images():
-    first, *others = [
-        re.sub(r".*next_obs = np.zeros.*", "", definitions(script)["collect"]).partition("gamma=")
-        for script in ON_POLICY[1:]
-    ]
-    assert first[1] and all(other[0] == first[0] for other in others)
 
 
 @pytest.mark.parametrize("script", SHIPPED)

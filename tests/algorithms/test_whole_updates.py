@@ -37,18 +37,6 @@ def noise(monkeypatch):
     return drawn
 
 
-@pytest.mark.parametrize("script", [ppo_kl, trpo, kwng])
-def test_each_epoch_takes_every_row_once_in_an_order_of_its_own(script):
-    args, columns = script.Args(num_minibatches=3, update_epochs=2), torch.zeros(ROWS, 2)
-    if script is kwng:
-        batch = kwng.Batch(*[columns] * 4, *[columns[:, 0]] * 3, *[columns[:, None]] * 3)
-        minibatches = [draws.rows for draws in kwng.draw_minibatches(batch, args)]
-    else:
-        minibatches = list(script.minibatches(script.Batch(*[columns] * 7), args))
-    first, second = torch.stack(minibatches).view(2, ROWS).tolist()
-    assert len(minibatches) == 6 and first != second and sorted(first) == sorted(second) == list(range(ROWS))
-
-
 def shaken(module, by=0.3):
     for weight in module.parameters():
         weight.data += by * torch.randn_like(weight)

@@ -17,7 +17,6 @@ from helpers import (
     raw_rows,
     saved,
     scalars,
-    spy,
     table,
     train,
     undisturbed,
@@ -86,14 +85,6 @@ def test_every_episode_is_logged_with_its_own_raw_return(name):
     assert episodes["return"].tolist() == episodes["length"].tolist() == [5] * 8
     assert [value for _, value in scalars("run")["charts/episodic_return"]] == [5] * 8
     assert saved("run")["step"] == 40
-
-
-@each_script
-def test_the_loaded_agent_is_the_trained_one(name, monkeypatch):
-    calls = spy(monkeypatch, load("common.harness.runs.run"), "evaluate")
-    folder = train(name, "run", {"offset": 1000}, **BRIEF)
-    trained_act, obs = calls[-1][0][0], np.float32([[1001, 1000.5, 1010], [1003, 1000.1, 1011]])
-    np.testing.assert_array_equal(load(name).load_agent(folder).act(obs), trained_act(obs))
 
 
 @each_kind

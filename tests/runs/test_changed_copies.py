@@ -73,7 +73,7 @@ COUNTING = {
 )
 def test_what_a_rollout_has_counted_goes_back_with_it(name, stop, bytes_per_step, monkeypatch):
     """With no bytes to spare, a signal waits for the iteration's end, and a failure leaves the last checkpoint."""
-    monkeypatch.setattr("common.harness.runs.run._BYTES_PER_STEP", bytes_per_step)
+    monkeypatch.setattr("common.harness.runs.saving._BYTES_PER_STEP", bytes_per_step)
     mine = changed(name, VISITS, COUNTING[name])
     at_step(67, lambda: signal.raise_signal(signal.SIGINT) if stop == "signal" else 1 / 0)
     with pytest.raises((SystemExit, ZeroDivisionError)):

@@ -10,7 +10,7 @@ import numpy as np
 
 from common.harness.errors import import_extra, say_once
 
-_FRAME_SKIP = 4
+_FRAME_SKIP, _STICKY = 4, "repeat_action_probability"
 
 
 def register_games(env_id: str) -> None:
@@ -24,6 +24,16 @@ def register_games(env_id: str) -> None:
         module.ALEInterface.setLoggerMode(module.LoggerMode.Error)
 
 
+def take_stickiness(env_id: str, kwargs: dict[str, Any]) -> float:
+    """Turn a game's own sticky actions off in `kwargs`, before it loads its ROM, and return their chance."""
+    spec = gym.registry.get(env_id.removeprefix("ale_py:"))
+    settings = spec.kwargs | kwargs if spec and str(spec.entry_point).startswith("ale_py.") else {}
+    if _STICKY not in settings or settings.get("obs_type") == "ram":
+        return 0.0
+    kwargs[_STICKY] = 0.0
+    return float(settings[_STICKY])
+
+
 def shows_raw_frames(env: gym.Env[Any, Any]) -> bool:
     """Whether this is a game that shows its screen, and not its RAM or what somebody's wrapper has made of it."""
     module, game = sys.modules.get("ale_py"), env.unwrapped
@@ -32,7 +42,7 @@ def shows_raw_frames(env: gym.Env[Any, Any]) -> bool:
     return env.observation_space == game.observation_space and len(game.observation_space.shape or ()) > 1
 
 
-def preprocess(env: gym.Env[Any, Any], frame_skip: int | None) -> gym.Env[Any, Any]:
+def preprocess(env: gym.Env[Any, Any], frame_skip: int | None, stickiness: float) -> gym.Env[Any, Any]:
     """No-ops, skipped frames, 84×84 grey and a stack of four. `frame_skip` is the one in --env-kwargs."""
     import_extra("cv2", "atari")
     if frame_skip == 1:
@@ -43,7 +53,7 @@ def preprocess(env: gym.Env[Any, Any], frame_skip: int | None) -> gym.Env[Any, A
     buttons = game.get_action_meanings()
     game.get_action_meanings = lambda: ["NOOP"]  # which the wrapper may insist on, though Backgammon has none
     env = gym.wrappers.AtariPreprocessing(
-        _without_reloading(env),
+        _without_reloading(env, stickiness),
         noop_max=30 if buttons[:1] == ["NOOP"] and not game.continuous else 0,
         frame_skip=frame_skip if frame_skip and frame_skip > 1 else _FRAME_SKIP,
     )
@@ -51,13 +61,13 @@ def preprocess(env: gym.Env[Any, Any], frame_skip: int | None) -> gym.Env[Any, A
     return gym.wrappers.FrameStackObservation(_Serve(env) if "FIRE" in buttons[1:2] else env, 4)
 
 
-def _without_reloading(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+def _without_reloading(env: gym.Env[Any, Any], stickiness: float) -> gym.Env[Any, Any]:
     """A seeded reset reloads the ROM, slowly, only to seed the sticky actions. So a wrapper does the sticking."""
     game: Any = env.unwrapped
-    stickiness = game.ale.getFloat("repeat_action_probability")
-    game.ale.setFloat("repeat_action_probability", 0.0)
-    game.ale.setInt("random_seed", 0)
-    game.load_game()
+    if game.ale.getFloat(_STICKY):  # in a game that somebody's factory has made
+        stickiness = game.ale.getFloat(_STICKY)
+        game.ale.setFloat(_STICKY, 0.0)
+        game.load_game()
     game.load_game = partial(game.ale.restoreState, game.ale.cloneState(include_rng=True))
     return gym.wrappers.StickyAction(env, stickiness) if stickiness else env
 

@@ -64,6 +64,7 @@ def _make(args: RunArgs, images: bool, render_mode: str | None) -> PlainEnv:
     if "max_episode_steps" in kwargs:
         raise UsageError("the time limit has a flag of its own: move it from --env-kwargs to --max-episode-steps")
     guard: Any = operator.call if is_stock(args.env_id) else Guard()  # a guard adds two system calls to each step
+    stickiness = 0.0 if args.raw_frames else atari.take_stickiness(args.env_id, kwargs)
     env = guard(_gym_make, args.env_id, kwargs)
     try:
         limit = args.max_episode_steps or (env.spec and env.spec.max_episode_steps) or 0
@@ -76,7 +77,7 @@ def _make(args: RunArgs, images: bool, render_mode: str | None) -> PlainEnv:
                 if args.max_episode_steps:  # which replaces every limit of the environment's own
                     wrapper._max_episode_steps = sys.maxsize
         if not args.raw_frames and atari.shows_raw_frames(env):
-            env = atari.preprocess(env, kwargs.get("frameskip"))
+            env = atari.preprocess(env, kwargs.get("frameskip"), stickiness)
         return PlainEnv(env, args, images, guard, limit)
     except BaseException:
         guard(env.close)

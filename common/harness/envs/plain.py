@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from common.harness.envs.contract import breach, checked_result, declared_space, first_reset, layers
+from common.harness.envs.measuring import choices_of, in_float64, measure
 from common.harness.envs.own_state import packed, unpacked
-from common.harness.envs.spaces import Sizes, as_pixels, channels_first, image_shape, layout_of
+from common.harness.envs.spaces import as_pixels, channels_first
 from common.harness.errors import TrainingError, UsageError, say_once
 from common.harness.flags import RunArgs
 from common.harness.seeds import derive_seed
@@ -40,8 +41,8 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         self._first_state = self.state_before_reset
         self._seen: Any = declared_space(env, self._id, "observation_space")
         self._actions: Any = declared_space(env, self._id, "action_space")
-        self._choices, self._exact = _choices(self._actions), _in_float64(self._seen)
-        self.sizes = self._measure(images, args)
+        self._choices, self._exact = choices_of(self._actions), in_float64(self._seen)
+        self.sizes = measure(self._seen, self._actions, images, args)
         maker = env.unwrapped.spec and env.unwrapped.spec.entry_point
         # Such copies are independent, safe to fork and worth a second core. Their numbers fit float32: no Unix times.
         self.is_stock_simulator = isinstance(maker, str) and maker.startswith(_STOCK_SIMULATORS)
@@ -61,28 +62,6 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         self._offers_none = known.probed and not known.sizes["masked"]
         self.sizes = dataclasses.replace(self.sizes, masked=known.sizes.get("masked", False))
         self.mask = np.ones(count * self.sizes.masked, bool)  # the legal choices now; empty without masks
-
-    def _measure(self, images: bool, args: RunArgs) -> Sizes:
-        """What the spaces say; but a saved policy goes on reading them as it learned to."""
-        seen, known = self._seen, args.known.sizes
-        pixels = images and isinstance(seen, Box) and seen.dtype == np.uint8
-        image = image_shape(seen.shape, stacks=not args.raw_frames) if pixels else None
-        shape = image or (_flat_size(seen, self._id),)
-        brightest = tuple(channels_first(seen.high).max((1, 2)).clip(1).tolist()) if image else (255,)
-        more: dict[str, Any] = {"brightest": known.get("brightest", brightest), "layout": tuple(layout_of(seen))}
-        more |= {"act_shape": self._actions.shape, "act_dtype": str(self._actions.dtype)}
-        if self._choices[1:] and known.get("choices") == (
-            joint := math.prod(self._choices),
-        ):  # one of all combinations
-            return Sizes(shape, joint, True, choices=(joint,), **more | {"act_shape": (), "act_dtype": "int64"})
-        if self._choices:
-            starts = np.broadcast_to(getattr(self._actions, "start", 0), self._actions.shape).ravel().tolist()
-            more |= {"choices": self._choices, "starts": known.get("starts", tuple(starts))}
-            return Sizes(shape, sum(self._choices), True, **more)
-        if not (isinstance(self._actions, Box) and np.issubdtype(self._actions.low.dtype, np.floating)):
-            raise UsageError(f"no script handles {self._id}'s {self._actions}: wrap it as Discrete or float Box")
-        low, high = (tuple(bound.ravel().tolist()) for bound in (self._actions.low, self._actions.high))
-        return Sizes(shape, len(low), False, low, high, stretched=known.get("stretched", True), **more)
 
     def _note_state(self) -> None:
         with suppress(*[AttributeError] if self._obs is None else []):  # its first reset may be what makes that state
@@ -156,16 +135,15 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
 
     def native_action(self, action: Any) -> Any:
         """An action, or a batch of them, as the environment takes it."""
+        space, sizes = self._actions, self.sizes
         if not self._choices:
-            return self.sizes.in_space(action, action.shape[:-1])
-        space, parts = self._actions, np.asarray(action)
-        leading = parts.shape[:-1] if self.sizes.choices[1:] else parts.shape
-        if self.sizes.choices != self._choices:
-            parts = np.stack(np.unravel_index(parts, self._choices), axis=-1)
-        offset = getattr(space, "start", 0) - np.reshape(
-            self.sizes.starts or 0, space.shape if self.sizes.starts else ()
-        )
-        return (parts.reshape(leading + space.shape) + offset).astype(space.dtype)
+            return sizes.in_space(action, action.shape[:-1])
+        if isinstance(space, Discrete):
+            return action + (space.start - sum(sizes.starts))
+        parts = np.asarray(action) - np.array(sizes.starts or 0)
+        if not sizes.choices[1:]:
+            parts = np.stack(np.unravel_index(parts.reshape(np.shape(action)), self._choices), axis=-1)
+        return (parts.reshape(parts.shape[:-1] + space.shape) + getattr(space, "start", 0)).astype(space.dtype)
 
     def logged_info(self) -> dict[str, float]:
         """`is_success` and the values that --log-info names, from the last step's info."""
@@ -224,29 +202,3 @@ def _number(value: Any) -> float | None:
         return None if value is None else np.asarray(value, float).item()
     except (ValueError, TypeError):
         return None
-
-
-def _flat_size(space: gym.Space[Any], env_id: str) -> int:
-    with suppress(NotImplementedError):  # a space of somebody's own need not say
-        if space.is_np_flattenable:
-            return gym.spaces.flatdim(space)
-    cure = "register a factory that wraps it, as with FilterObservation or MiniGrid's ImgObsWrapper"
-    raise UsageError(f"{env_id} has observations of no fixed size ({' '.join(str(space).split())}): {cure}")
-
-
-def _in_float64(space: Any) -> Any:
-    """`flatten` casts each Box to its declared type, which is often float32 only because that is the default."""
-    if isinstance(space, gym.spaces.Dict):
-        return gym.spaces.Dict([(key, _in_float64(part)) for key, part in space.items()])
-    if isinstance(space, gym.spaces.Tuple):
-        return gym.spaces.Tuple(map(_in_float64, space))
-    return Box(-np.inf, np.inf, space.shape, np.float64) if isinstance(space, Box) else space
-
-
-def _choices(space: gym.Space[Any]) -> tuple[int, ...]:
-    """How many values each part of a discrete action has. Other actions have no such parts."""
-    if isinstance(space, MultiBinary):
-        return (2,) * math.prod(space.shape)
-    if isinstance(space, Discrete | MultiDiscrete):
-        return tuple(np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist())
-    return ()
