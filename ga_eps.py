@@ -7,8 +7,7 @@ ever. The population is one tensor, and one batched pass acts for every living e
 
 Deb and Agrawal, Simulated Binary Crossover for Continuous Search Space (1995); related: Such et al., Deep
 Neuroevolution (arXiv 1712.06567).
-
-This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+This script needs the project readable-rl, which `pip install .` installs from its clone.
 
     python ga_eps.py --env-id CartPole-v1 --total-timesteps 3e5
     python ga_eps.py --env-id Hopper-v4 --total-timesteps 2e6 --survival-bonus 1

@@ -5,8 +5,7 @@ it: the probability ratio is clipped, and the exact KL divergence is penalised w
 divergence stays near a target. Either can be switched off. Actions may be continuous or discrete; images get a CNN.
 
 Schulman, Wolski, Dhariwal, Radford and Klimov, Proximal Policy Optimization Algorithms (arXiv 1707.06347).
-
-This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+This script needs the project readable-rl, which `pip install .` installs from its clone.
 
     python ppo_kl.py --env-id CartPole-v1 --total-timesteps 1e5
     python ppo_kl.py --env-id Hopper-v4
@@ -221,7 +220,7 @@ class NatureCNN(nn.Module):
         width = self.layers(torch.zeros(1, *sizes.obs_shape)).numel()
         self.layers.append(orthogonal(nn.Linear(width, 512), gain))
         self.layers.append(nn.ReLU())
-        self.layers.to(memory_format=torch.channels_last)  # the layout in which convolutions are fastest
+        self.layers.to(memory_format=torch.channels_last)  # type: ignore  # convolutions are fastest so
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(self.sizes.pixels(images.contiguous(memory_format=torch.channels_last)))

@@ -7,8 +7,7 @@ estimate of the Wasserstein information matrix, "the metric", before the optimiz
 
 Moskovitz, Arbel, Huszar and Gretton, Efficient Wasserstein Natural Gradients for Reinforcement Learning
 (arXiv 2010.05380); Arbel, Gretton, Li and Montúfar, Kernelized Wasserstein Natural Gradient (arXiv 1910.09652).
-
-This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+This script needs the project readable-rl, which `pip install .` installs from its clone.
 
     python ppo_kwng.py --env-id Hopper-v4 --cuda
     python ppo_kwng.py --env-id Hopper-v4 --no-kwng --wasserstein off    # plain PPO
@@ -42,6 +41,8 @@ class Args(harness.VectorArgs):
     # Natural gradient
     kwng: bool = True
     """follow the Wasserstein natural gradient instead of the gradient"""
+    kwng_networks: Literal["both", "actor", "critic"] = "both"
+    """the networks whose metric is used; the other's is 0, which leaves its damping and its optimizer as they are"""
     kwng_state: bool = True
     """embed each state with one sampled action; otherwise all M actions and no state"""
     kwng_every: Literal["rollout", "minibatch"] = "rollout"
@@ -514,7 +515,7 @@ def make_metric(jacobian: Tensor, derivatives: Tensor, args: Args) -> Metric:
 def damped_solve(metric: Metric, gradient: Tensor, damping: Tensor | float) -> tuple[Tensor, Tensor]:
     """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), by Woodbury's identity; and False if it was singular.
 
-    Only basis × basis is solved, by `solve_ex`, which reports a singular system where `solve` would raise.
+    Only basis × basis is solved, by `torch.linalg.solve_ex`, whose `info` is not 0 where `solve` would raise.
     """
     whitened, delta, gram, _ = metric
     identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
@@ -552,16 +553,18 @@ def estimate_metrics(theta: Tensor, agent: Agent, batch: Batch, draws: Draws, ar
         no_state = obs.new_zeros(len(obs), 0)
         return embed(mean, std, values, draws.noise, no_state)
 
-    def estimate(varied: Named, basis: int) -> Metric:
+    def estimate(varied: Named, basis: int, used: bool = True) -> Metric:
         basis = min(basis, len(obs))
         jacobian, derivatives = kernel_jacobian(behaviour, varied, indices[:basis], args.kwng_bandwidth)
-        return make_metric(jacobian, derivatives, args)
+        return make_metric(jacobian if used else 0 * jacobian, derivatives, args)
 
     if not args.separate_critic:  # the authors' single metric
         return Metrics(estimate(weights, args.kwng_basis))
     critic = {name: weight for name, weight in weights.items() if name.startswith("critic.")}
     actor = {name: weight for name, weight in weights.items() if name not in critic}
-    return Metrics(estimate(actor, args.kwng_basis), estimate(critic, math.ceil(args.kwng_basis / 2)))
+    for_actor = estimate(actor, args.kwng_basis, used=args.kwng_networks != "critic")
+    for_critic = estimate(critic, math.ceil(args.kwng_basis / 2), used=args.kwng_networks != "actor")
+    return Metrics(for_actor, for_critic)
 
 
 def adapt_damping(damping: Tensor, reduction: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
@@ -645,6 +648,13 @@ def draw_minibatches(batch: Batch, args: Args) -> Iterator[Draws]:
             yield with_noise(rows, batch)
 
 
+def adapt(damping: Tensor, reduction: Tensor, predicted: Tensor) -> Named:
+    """Change ε in place, and return what to log."""
+    new_damping, gain = adapt_damping(damping, reduction, predicted)
+    damping.copy_(new_damping)
+    return {"kwng/damping": new_damping, "kwng/rho": gain}
+
+
 def penalty_share(theta: Tensor, gradient: Tensor, agent: Agent, batch: Batch, draws: Draws, args: Args) -> Tensor:
     """‖c_W·∇W‖ / ‖g‖ on one minibatch, over the weights that W depends on."""
     minibatch = Batch(*[column[draws.rows] for column in batch])
@@ -684,9 +694,7 @@ def learn(
         batch.beta.index_copy_(0, draws.rows, beta)
         if args.kwng and args.kwng_adapt_every and number % args.kwng_adapt_every == 0:
             loss_after, _ = objective(theta, agent, batch, draws, clip, args, dual_steps=0)
-            reduction = logs["losses/total"] - loss_after
-            logs["kwng/damping"], logs["kwng/rho"] = adapt_damping(damping, reduction, gradient @ (before - theta))
-            damping.copy_(logs["kwng/damping"])
+            logs |= adapt(damping, logs["losses/total"] - loss_after, predicted=gradient @ (before - theta))
         for tag, value in logs.items():
             history[tag].append(value)
     agent.load_state_dict(unflatten(theta, agent), strict=False)  # θ holds the weights, not the statistics
@@ -752,7 +760,7 @@ def check(args: Args) -> None:
     elif args.separate_critic and args.vf_coef:  # a weight of 0 does freeze it
         harness.note_idle(args, "on a critic whose steps have --kwng-critic-step", "critic_learning_rate", "vf_coef")
     if not args.separate_critic:
-        harness.note_idle(args, "with --no-separate-critic", "*critic_*")
+        harness.note_idle(args, "with --no-separate-critic", "*critic_*", "kwng_networks")
     if args.kwng_every == "minibatch":
         harness.note_idle(args, "with --kwng-every minibatch", "kwng_states")
     if args.wasserstein != "dual":

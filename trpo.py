@@ -6,8 +6,7 @@ line search then shortens the step until the true divergence is within δ and th
 continuous or discrete.
 
 Schulman, Levine, Moritz, Jordan and Abbeel, Trust Region Policy Optimization (arXiv 1502.05477).
-
-This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+This script needs the project readable-rl, which `pip install .` installs from its clone.
 
     python trpo.py --env-id CartPole-v1 --total-timesteps 1e5
     python trpo.py --env-id Hopper-v4
@@ -340,7 +339,11 @@ def fisher_product(kl: Tensor, theta: Tensor, damping: float) -> Callable[[Tenso
 
 
 def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
-    """x with product(x) ≈ target, from 0, and the residual's norm. It stops moving at a curvature or residual of 0."""
+    """x with Fx ≈ g, for F = `product` and g = `target`; and the norm of the residual r = g − Fx.
+
+    From x = 0 and p = r = g, repeat: α = rᵀr / pᵀFp, x ← x + αp, r′ = r − αFp, p ← r′ + (r′ᵀr′ / rᵀr)·p, r ← r′.
+    It stops moving where rᵀr or the curvature pᵀFp is 0.
+    """
     solution = torch.zeros_like(target)
     residual = target  # target − product(solution)
     search = target  # the direction of the next move, which undoes none of the earlier ones

@@ -41,9 +41,14 @@ IDEAS = {
 }
 
 
+def by_flags(run: report.Record) -> report.Record:
+    """A script's text changes from commit to commit. Its published runs are seeds of one row while its flags stay."""
+    return run | {"code": None}
+
+
 def read_results() -> tuple[list[report.Record], list[ablations.Ablation]]:
     """An ablation may use the runs of the scores, so that each run is stored once."""
-    scores = report.read([RESULTS / "scores.jsonl"])
+    scores = [*map(by_flags, report.read([RESULTS / "scores.jsonl"]))]
     return scores, ablations.pair(scores + report.read([RESULTS / "ablations.jsonl"]))
 
 
@@ -52,15 +57,20 @@ def headline(scores: list[report.Record], name: str) -> list[report.Record]:
     return next(runs for label, runs in report.grouped(scores)[SCRIPTS[name][1]].items() if label.startswith(name))
 
 
+def score_of(runs: list[report.Record]) -> str:
+    budget = f"{runs[0]['budget'] / 1e6:g}M steps, {len(runs)} seed{'s' * (len(runs) > 1)}"
+    return f"{fmean(run['score'] for run in runs):,.0f} on {runs[0]['env']} ({budget})"
+
+
 def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
-    lines = ["| Script | What its idea does | Actions | Score | Speed |", "|---" * 5 + "|"]
-    for name, (actions, env, _) in SCRIPTS.items():
-        runs, row = headline(scores, name), speeds[f"{name}.py"]
+    plain = score_of(report.grouped(scores)["Hopper-v4"]["plain_ppo.py"])
+    lines = ["| Script | What its idea does | Actions | Score | Speed of a long run |", "|---" * 5 + "|"]
+    lines.append(f"| [`plain_ppo.py`](examples/plain_ppo.py) | None: it is the baseline. | Box | {plain} | |")
+    for name, (actions, *_) in SCRIPTS.items():
+        row = speeds[f"{name}.py"]
         ratio = median(row["rates"]) / median(speeds[row["peers"][0]]["rates"])
-        budget = f"{runs[0]['budget'] / 1e6:g}M steps, {len(runs)} seed{'s' * (len(runs) > 1)}"
-        score = f"{fmean(run['score'] for run in runs):,.0f} on {env} ({budget})"
         script, pace = f"[`{name}.py`]({name}.py) ([page](docs/{name}.md))", f"{ratio:.1f}× {row['peers'][0]}"
-        lines.append(f"| {script} | {IDEAS[name]} | {actions} | {score} | {pace} |")
+        lines.append(f"| {script} | {IDEAS[name]} | {actions} | {score_of(headline(scores, name))} | {pace} |")
     return "\n".join(lines)
 
 
@@ -92,11 +102,11 @@ def take_in(name: str, folder: Path) -> None:
     path = RESULTS / f"{name}.jsonl"
     tags = {"charts/std", *(tag for *_, tags in SCRIPTS.values() for tag in tags)}
     new = report.read([folder], tuple(sorted(tags)))
-    experiments = {(run["env"], run["script"], run["variant"]): report.experiment(run) for run in new}
+    experiments = {(run["env"], run["script"], run["variant"]): report.experiment(by_flags(run)) for run in new}
     latest = {}
     for run in (report.read([path]) if path.exists() else []) + new:
         line = run["env"], run["script"], run["variant"]
-        if experiments.get(line) in (None, report.experiment(run)):
+        if experiments.get(line) in (None, report.experiment(by_flags(run))):
             latest[*line, run["seed"]] = run
     report.write([latest[key] for key in sorted(latest)], path)
 
@@ -106,7 +116,6 @@ def draw() -> None:
     scores, found = read_results()
     ablations.plot(found, PICTURES / "ablations.png")
     order = ["ppo_kwng.py", "td3_uncertainty.py", "ddpg_replay.py", "ppo_kl.py", "trpo.py", "ga_eps.py", "plain_ppo.py"]
-    report.plot_evaluations(scores, PICTURES / "scores_steps.png", order)
     main_tasks = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
     report.plot_evaluations(main_tasks, PICTURES / "curves.png", order)
     for name, (*_, tags) in SCRIPTS.items():

@@ -20,6 +20,7 @@ from statistics import fmean
 from typing import Any
 
 import tyro
+from speed import commit
 
 ROOT = Path(__file__).resolve().parent.parent
 ENV_ID, GOAL, WINDOW = "Hopper-v4", 1500, 20
@@ -76,7 +77,7 @@ def race(racer: str, seed: int) -> dict[str, Any]:
             if process.poll():
                 raise SystemExit(f"{racer} failed with exit status {process.returncode}")
             process.kill()
-        return {"seed": seed, "step": step, "seconds": round(time.perf_counter() - start)}
+        return {"seed": seed, "step": step, "seconds": round(time.perf_counter() - start), "commit": commit()}
 
 
 def main(

@@ -1,4 +1,4 @@
-"""Steps per second on Hopper-v4: each script beside Stable-Baselines3 and SBX, at equal work. Needs an idle machine.
+"""Steps per second: each script beside Stable-Baselines3 and SBX, at equal work. Needs an idle machine.
 
     python benchmarks/speed.py                     # everything
     python benchmarks/speed.py --groups ppo trpo   # some groups; the other rows are kept
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import tyro
 
 ROOT = Path(__file__).resolve().parent.parent
-ENV_ID, ECHO = "Hopper-v4", "echo:Echo-v0"
+ENV_ID, ECHO, PONG = "Hopper-v4", "echo:Echo-v0", "ALE/Pong-v5"
 
 
 class Row(NamedTuple):
@@ -46,6 +46,10 @@ OFF_POLICY = "--hidden-size 256 --batch-size 256 --learning-starts 100 --threads
 PLAIN_TD3 = f"{OFF_POLICY} --no-uncertainty --no-log-experiences"
 ONE_CORE = "--survival-bonus 1 --env-workers 1"
 RAY = "--ray-address local --num-workers"
+# What a short run has by default. A member's budget is endless, and would make it compile.
+CARTPOLE, PENDULUM = "--env-id CartPole-v1 --no-compile", "--env-id Pendulum-v1 --no-compile"
+LEARNING = f"{PENDULUM} --learning-starts 100"
+ATARI = f"--env-id {PONG} --no-compile --num-envs 8 --num-minibatches 4 --update-epochs 4"
 # A group: the steps of warm-up, and its rows. A new script is one more row.
 GROUPS = {
     "defaults": (2048, [
@@ -67,12 +71,29 @@ GROUPS = {
         Row("td3_uncertainty.py, plain", "td3_uncertainty", PLAIN_TD3, ("SB3 TD3", "SBX TD3")),
     ]),
     "ddpg": (150, [Row("ddpg_replay.py", "ddpg_replay", OFF_POLICY, ("SB3 DDPG", "SBX DDPG"))]),
+    "short-ppo": (2048, [
+        Row("ppo_kl.py, short", "ppo_kl", CARTPOLE, ("SB3 PPO, CartPole",)),
+        Row("trpo.py, short", "trpo", CARTPOLE, ("sb3-contrib TRPO, CartPole",)),
+    ]),
+    "short-td3": (150, [
+        Row("td3_uncertainty.py, short", "td3_uncertainty", LEARNING, ("SB3 TD3, Pendulum",)),
+        Row("plain_td3.py, short", "plain_td3", LEARNING, ("SB3 TD3, Pendulum",)),
+        Row("ddpg_replay.py, short", "ddpg_replay", LEARNING, ("SB3 DDPG, Pendulum",)),
+    ]),
+    "warm-up": (150, [
+        Row("td3_uncertainty.py, warm-up", "td3_uncertainty", f"{PENDULUM} --learning-starts 9e8", ("SB3 TD3, warm-up",)),
+    ]),
+    "pixels": (1024, [Row("ppo_kl.py, Pong", "ppo_kl", ATARI, ("SB3 PPO, Pong",))]),
     "ga": (10_000, [Row("ga_eps.py", "ga_eps", ONE_CORE, ("sb3-contrib ARS", "no policy"))]),
     "ray": (10_000, [
         Row("ga_eps.py, 1 Ray worker", "ga_eps", f"--survival-bonus 1 {RAY} 1", ()),
         Row("ga_eps.py, 2 Ray workers", "ga_eps", f"--survival-bonus 1 {RAY} 2", ("ga_eps.py, 1 Ray worker",)),
     ]),
 }  # fmt: skip
+
+
+def commit() -> str:
+    return subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
 
 
 class Clock:
@@ -117,8 +138,9 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
     from sb3_contrib import ARS, TRPO
     from stable_baselines3 import DDPG, PPO, TD3
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.noise import NormalActionNoise
+    from stable_baselines3.common.vec_env import VecFrameStack
 
     if name == "no policy":  # as many environments as a generation has, on actions drawn beforehand
         envs = [gym.make(ENV_ID, disable_env_checker=True) for _ in range(41)]
@@ -138,24 +160,37 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
         def _on_step(self) -> bool:
             return True
 
-    noise = NormalActionNoise(np.zeros(3), np.full(3, 0.1))
+    tasks = {"one Echo": ECHO, "CartPole": "CartPole-v1", "Pendulum": "Pendulum-v1", "warm-up": "Pendulum-v1"}
+    env_id = tasks.get(name.partition(", ")[2], ENV_ID)
+    width = 3 if env_id == ENV_ID else 1
+    noise = NormalActionNoise(np.zeros(width), np.full(width, 0.1))
     off_policy = dict(batch_size=256, learning_starts=100, action_noise=noise, policy_kwargs={"net_arch": [256, 256]})
+    trpo = dict(n_steps=128, batch_size=128, n_critic_updates=10, cg_max_steps=15)
     algorithm, policy, count, options = {
         "SB3 PPO": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=64, n_epochs=10)),
         "SB3 PPO, one Echo": (PPO, "MlpPolicy", 1, {}),
-        "sb3-contrib TRPO": (
+        "SB3 PPO, CartPole": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=256, n_epochs=10)),
+        "SB3 PPO, Pong": (PPO, "CnnPolicy", 8, dict(n_steps=128, batch_size=256, n_epochs=4)),
+        "sb3-contrib TRPO": (TRPO, "MlpPolicy", 16, trpo),
+        "sb3-contrib TRPO, CartPole": (
             TRPO,
             "MlpPolicy",
             16,
-            dict(n_steps=128, batch_size=128, n_critic_updates=10, cg_max_steps=15),
+            trpo | dict(batch_size=256, n_critic_updates=5, cg_max_steps=10),
         ),
         "SB3 TD3": (TD3, "MlpPolicy", 1, off_policy),
+        "SB3 TD3, Pendulum": (TD3, "MlpPolicy", 1, off_policy | dict(batch_size=128)),
+        "SB3 TD3, warm-up": (TD3, "MlpPolicy", 1, off_policy | dict(learning_starts=10**9)),
         "SB3 DDPG": (DDPG, "MlpPolicy", 1, off_policy),
+        "SB3 DDPG, Pendulum": (DDPG, "MlpPolicy", 1, off_policy | dict(batch_size=128)),
         "sb3-contrib ARS": (ARS, "LinearPolicy", 1, {}),
     }[name.replace("SBX", "SB3")]
     if name.startswith("SBX"):
         algorithm = getattr(importlib.import_module("sbx"), algorithm.__name__)
-    vector = make_vec_env(lambda: gym.make(ECHO if "Echo" in name else ENV_ID), count)
+    if policy == "CnnPolicy":
+        vector = VecFrameStack(make_atari_env(f"ale_py:{PONG}", count, env_kwargs={"frameskip": 1}), 4)
+    else:
+        vector = make_vec_env(lambda: gym.make(env_id), count)
     algorithm(policy, vector, seed=1, device=device, **options).learn(10**9, callback=Tick())
 
 
@@ -230,6 +265,7 @@ def measure(group: str, device: str, seconds: float) -> dict[str, Any]:
                 trials = [member.turn(seconds, threads) for threads in (1, 2, 2, 1)]
                 member.threads = 1 if trials[0] + trials[3] >= trials[1] + trials[2] else 2
             results[name] = {"start_up": round(member.start_up, 1), "rates": [], "threads": member.threads or None}
+            results[name]["commit"] = commit()
             results[name] |= (
                 {"cold_start_up": round(cold.start_up, 1), "cold_megabytes": round(cold.megabytes)} if cold else {}
             )

@@ -3,8 +3,7 @@
 A Gaussian policy collects a rollout, and actions that turned out better than the critic expected are made likelier. The
 rollout is reused for many steps, so the ratio of an action's new to its old probability is clipped near 1.
 Schulman, Wolski, Dhariwal, Radford and Klimov, Proximal Policy Optimization Algorithms (arXiv 1707.06347).
-
-This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+This script needs the project readable-rl, which `pip install .` installs from its clone.
 
     python examples/plain_ppo.py --env-id Hopper-v4
     python examples/plain_ppo.py --play runs/<folder>
@@ -92,6 +91,7 @@ class Agent(nn.Module):
         return mean + self.log_std.exp() * torch.randn_like(mean)
 
     def log_prob(self, obs: Tensor, actions: Tensor) -> Tensor:
+        """log π(a|s) = Σ (−½·((a − μ(s))/σ)² − log σ − ½·log 2π), summed over the actions' last axis."""
         standardised = (actions - self.actor(obs)) / self.log_std.exp()
         return (-0.5 * standardised**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
 

@@ -6,8 +6,7 @@ Fujimoto, van Hoof and Meger, Addressing Function Approximation Error in Actor-C
 
 It adds two things to the paper's algorithm, so that one set of defaults fits many tasks: it normalises observations and
 rewards, and it penalises an actor whose tanh saturates.
-
-This script needs the project readable-rl. Install that with `pip install .` in its clone, and then:
+This script needs the project readable-rl, which `pip install .` installs from its clone.
 
     python examples/plain_td3.py --env-id Pendulum-v1 --total-timesteps 2e4
     python examples/plain_td3.py --play runs/<folder>

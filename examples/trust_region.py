@@ -27,9 +27,9 @@ class TwoWeights(nn.Module):
         return self.theta.expand(len(obs), 2)
 
 
-def main(out: Path = Path("trust_region.png")) -> None:
+def main(out: Path = Path("trust_region.png"), max_kl: float = 0.2) -> None:
     torch.manual_seed(1)
-    args = trpo.Args(max_kl=0.2, cg_damping=0.0)
+    args = trpo.Args(max_kl=max_kl, cg_damping=0.0)
     agent = trpo.Agent(harness.Sizes(obs_shape=(1,), act_dim=1), args)
     agent.actor = nn.Sequential(TwoWeights())
     theta = next(agent.actor.parameters()).detach()
@@ -67,7 +67,7 @@ def main(out: Path = Path("trust_region.png")) -> None:
     axes.set(xlabel="μ", ylabel="log σ", title="One step of TRPO")
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     figure.savefig(out, dpi=90)
-    print(f"Drew {out}")
+    print(f"Drew {out}. The full step is {step.norm():.2f} long.")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from helpers import final_return, scalars, spy, train
+from helpers import final_return, saved, scalars, spy, train
 from torch.distributions import Normal
 from torch.nn.utils import parameters_to_vector
 
@@ -304,3 +304,13 @@ def test_both_networks_learn_whatever_is_embedded(embedding, flags, monkeypatch)
     assert final_return(folder) > (2.25 if flags else 2.5)  # a blind policy gets 2, and an untrained one 2 ± 0.01
     explained = [share for _, share in scalars(folder)["losses/explained_variance"]]
     assert explained[0] < 0.1 and sorted(explained[8:])[-2] > 0.2  # twice in the second half
+
+
+@pytest.mark.parametrize(
+    ("used", "cosine", "other"), [("actor", "cosine", "critic_cosine"), ("critic", "critic_cosine", "cosine")]
+)
+def test_one_networks_metric_can_be_off_with_both_optimizers_as_they_are(used, cosine, other):
+    folder = train("ppo_kwng", "run", kwng_networks=used, total_timesteps=16, kwng_damping=1e-3)
+    points = scalars(folder)
+    assert points[f"kwng/{other}"][0][1] == pytest.approx(1) and points[f"kwng/{cosine}"][0][1] < 0.99
+    assert saved(folder)["state"]["critic_optimizer"]["param_groups"][0]["momentum"] == 0.8

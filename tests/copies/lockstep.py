@@ -16,7 +16,11 @@ def numbers(value, name):
         return {name: np.array(value, float)}
     if isinstance(value, torch.nn.Module):
         weights = dict(value.named_parameters())
-        parts = weights | dict(value.named_buffers()) | {f"{key}.grad": weight.grad for key, weight in weights.items()}
+        parts = (
+            weights
+            | dict(value.named_buffers())
+            | {f"{key}.grad": weight.grad for key, weight in weights.items() if weight.is_leaf}
+        )
     elif isinstance(value, torch.optim.Optimizer):
         parts = {"lr": value.param_groups[0]["lr"]}
     elif isinstance(value, list | tuple):

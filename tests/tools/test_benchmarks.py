@@ -198,7 +198,7 @@ def test_a_race_keeps_the_other_seeds_and_what_it_finished_before_an_interruptio
 
 
 def test_every_script_has_a_speed_row_and_the_docs_tables_are_the_datas():
-    assert {row.script for _, rows in speed.GROUPS.values() for row in rows} == set(SHIPPED) == set(publish.SCRIPTS)
+    assert {row.script for _, rows in speed.GROUPS.values() for row in rows} >= set(SHIPPED) == set(publish.SCRIPTS)
     for page, text in publish.pages().items():
         assert page.read_text(encoding="utf-8") == text, "run benchmarks/publish.py"
 

@@ -7,7 +7,9 @@ import torch
 from helpers import PLAIN, ROOT
 
 image = pytest.importorskip("matplotlib.image")
-PICTURES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in [*PLAIN, "measures"])
+PICTURES = sorted(
+    path for path in (ROOT / "examples").glob("*.py") if path.stem not in [*PLAIN, "measures", "exercise"]
+)
 
 
 def example(path):

@@ -1,6 +1,7 @@
 """The lessons' experiments run, and show what the course says of them where a few seconds are enough."""
 
 import genetic_operators
+import gradient_variance
 import numpy as np
 import pytest
 import sparse_goal
@@ -50,3 +51,8 @@ def test_the_searches_for_a_goal_report_what_their_runs_did():
 def test_the_learned_covariance_finds_the_valley(sign):
     correlation, reward, at_random = valley.learned(sign, 11)
     assert -sign * correlation > 0.9 and reward > at_random / 10
+
+
+def test_a_baseline_and_then_gae_lower_the_variance_of_the_gradient():
+    plain, baseline, gae, _ = (variance for variance, _ in gradient_variance.variances_and_means(11, 8).values())
+    assert plain > 1.5 * baseline > 1.5 * gae

@@ -104,8 +104,8 @@ def _play_wave(
             columns = obs, copies.model.native_action(board["action"]), rewards, next_obs, terminated, truncated, wave
             steps[row].append(tuple(column[row] for column in columns))
         obs, playing = next_obs, playing & ~(terminated | truncated)
-    columns = totals.tolist(), lengths.tolist(), map(copies.logged_info, range(len(wave))), board["cut"].tolist(), steps
-    return [Played(*episode) for episode in zip(*columns, strict=False)]
+    infos = map(copies.logged_info, range(len(wave)))
+    return [*map(Played, totals.tolist(), lengths.tolist(), infos, board["cut"].tolist(), steps)]
 
 
 def check_sizes(saved: Sizes, found: Sizes, args: RunArgs) -> None:

@@ -44,7 +44,7 @@ def resolve(args: _Args, algorithm: str) -> _Args:
 def _known(training: RunArgs, **known: Any) -> Known:
     """A played episode is cut where none of the training's could have lasted."""
     step_cap = min(max(Known.step_cap, training.longest_episode()), LONGEST_EPISODE)
-    return Known(**{"seed": training.seed, "step_cap": step_cap} | known)
+    return dataclasses.replace(Known(seed=training.seed, step_cap=step_cap), **known)
 
 
 def _new(args: _Args, given: dict[str, Any]) -> _Args:
@@ -113,7 +113,8 @@ def _changed(before: _Args, given: dict[str, Any], saved: dict[str, Any], folder
     if unknown := sorted(saved["args"].keys() - flags_of(before).keys()):
         say(f"Ignoring saved flags that this script does not have: {', '.join(map(flag, unknown))}")
     _refuse_its_code(before.env_id, given, folder)
-    return type(before)(**flags_of(before) | ({"device": None} if "cuda" in given else {}) | given)
+    before.device = None if "cuda" in given else before.device
+    return type(before)(**flags_of(before) | given)
 
 
 def _refuse_changes(folder: Any, saved: RunArgs, given: dict[str, Any]) -> None:

@@ -113,8 +113,7 @@ def watch_variables(objects: Mapping[str, Any], frame: FrameType) -> Callable[[]
             with suppress(LookupError, AttributeError, TypeError):  # the variable has gone
                 if id(now := key_get(frame.f_locals, path)) not in names and type(now) is type(kept):
                     cure = f"call run.keep(envs.sizes, {names[id(kept)]}=…) with the new one, whenever you replace it"
-                    raise TrainingError(
-                        f"`{path[0].key}{keystr(path[1:])}` was replaced, and is not being saved: {cure}"
-                    )
+                    variable = str(path[0]).strip("[']") + keystr(path[1:])
+                    raise TrainingError(f"`{variable}` was replaced, and is not being saved: {cure}")
 
     return check

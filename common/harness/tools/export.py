@@ -79,7 +79,7 @@ def export(agent: Any, path: Path) -> None:
 def _examples(agent: Any) -> dict[str, np.ndarray]:
     """Observations like those that the agent has seen, in float64 if float32 could not resolve them; and masks."""
     generator, sizes = np.random.default_rng(0), agent.sizes
-    shape, mean, std = (8, *sizes.obs_shape), np.zeros(1), np.ones(1)
+    shape, mean, std = (8, *sizes.obs_shape), np.zeros(sizes.obs_shape), np.ones(sizes.obs_shape)
     if isinstance(stats := observation_statistics(agent), RunningUnits):
         mean, std = stats.unshift(stats.moments.mean), unit(stats.moments.var)
     elif stats:
