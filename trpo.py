@@ -342,7 +342,7 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, iter
     """x with Fx ≈ g, for F = `product` and g = `target`; and the norm of the residual r = g − Fx.
 
     From x = 0 and p = r = g, repeat: α = rᵀr / pᵀFp, x ← x + αp, r′ = r − αFp, p ← r′ + (r′ᵀr′ / rᵀr)·p, r ← r′.
-    It stops moving where rᵀr or the curvature pᵀFp is 0.
+    It stops moving once rᵀr is under 1e-20, or the curvature pᵀFp is not positive.
     """
     solution = torch.zeros_like(target)
     residual = target  # target − product(solution)

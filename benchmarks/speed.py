@@ -48,7 +48,7 @@ ONE_CORE = "--survival-bonus 1 --env-workers 1"
 RAY = "--ray-address local --num-workers"
 # What a short run has by default. A member's budget is endless, and would make it compile.
 CARTPOLE, PENDULUM = "--env-id CartPole-v1 --no-compile", "--env-id Pendulum-v1 --no-compile"
-LEARNING = f"{PENDULUM} --learning-starts 100"
+LEARNING, WARMING = f"{PENDULUM} --learning-starts 100", f"{PENDULUM} --learning-starts 9e8"
 ATARI = f"--env-id {PONG} --no-compile --num-envs 8 --num-minibatches 4 --update-epochs 4"
 # A group: the steps of warm-up, and its rows. A new script is one more row.
 GROUPS = {
@@ -81,7 +81,7 @@ GROUPS = {
         Row("ddpg_replay.py, short", "ddpg_replay", LEARNING, ("SB3 DDPG, Pendulum",)),
     ]),
     "warm-up": (150, [
-        Row("td3_uncertainty.py, warm-up", "td3_uncertainty", f"{PENDULUM} --learning-starts 9e8", ("SB3 TD3, warm-up",)),
+        Row("td3_uncertainty.py, warm-up", "td3_uncertainty", WARMING, ("SB3 TD3, warm-up",)),
     ]),
     "pixels": (1024, [Row("ppo_kl.py, Pong", "ppo_kl", ATARI, ("SB3 PPO, Pong",))]),
     "ga": (10_000, [Row("ga_eps.py", "ga_eps", ONE_CORE, ("sb3-contrib ARS", "no policy"))]),

@@ -27,7 +27,7 @@ TO_WRITE = {
 }
 # A bug to find: the script, its right text and the wrong one
 TO_FIND = {
-    "bug_in_ppo": ("plain_ppo", "(agent.critic(batch.obs).squeeze(-1) - ", "(agent.critic(batch.obs) - "),
+    "bug_in_ppo": ("plain_ppo", "(advantages + values).flatten()", "(advantages + values).view(-1, 1)"),
     "bug_in_td3": (
         "plain_td3",
         "step.next_obs), step.terminated)",

@@ -160,7 +160,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     """−min(ρA, clip(ρ)·A) + c_v·½(V − R)² − c_e·entropy, averaged over the batch; and a dictionary to log.
 
     ρ = π(a|s) / π_old(a|s), clipped to 1 ± --clip-coef.
-    The entropy is Σ (log σ + ½·log 2πe). `losses/approx_kl`, the mean of ρ − 1 − log ρ, shows how far π has moved.
+    The entropy is Σ (log σ + ½·log 2πe). What is logged is free: here `losses/approx_kl`, the mean of ρ − 1 − log ρ.
     """
     ratio = (agent.log_prob(batch.obs, batch.actions) - batch.old_log_probs).exp()
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)

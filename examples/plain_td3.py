@@ -149,7 +149,10 @@ class ReplayBuffer:
 
 @torch.no_grad()
 def td_target(target: Agent, batch: Batch, args: Args) -> Tensor:
-    """y = r + γ·(1 − d)·min_i Q'_i(s', a'), where a' = π'(s') + clipped noise, and primed networks are the targets."""
+    """y = r + γ·(1 − terminated)·min_i Q_i(s', a'), where Q_i and π are the networks of `target`.
+
+    a' = π(s') + clip(--policy-noise·ξ, ±--noise-clip) with ξ ~ N(0, I), and a' is itself clipped to ±1.
+    """
     noise = (args.policy_noise * torch.randn_like(batch.actions)).clamp(-args.noise_clip, args.noise_clip)
     next_actions = (target.actor(batch.next_obs) + noise).clamp(-1, 1)
     next_pairs = torch.cat([batch.next_obs, next_actions], dim=1)

@@ -68,7 +68,7 @@ def main(seeds: tuple[int, ...] = (1, 2, 3)) -> None:
     print_header(
         "Weight of an action",
         "Variance, as a share of the first row's",
-        "Length of the mean, as a share of the second row's",
+        "Norm of the mean gradient, as a share of the second row's",
     )
     for name in WEIGHTS:
         shares = [run[name][0] / run[first][0] for run in runs]

@@ -106,8 +106,8 @@ class AvoidsEnd(Probe):
 
 
 class TimeLimit(Probe):
-    """It gives up a bonus to avoid a time limit. A `truncated` episode has not ended, so the next state's value must
-    still count: look for `done` or `truncated` where only `terminated` belongs."""
+    """On a probe task, it avoids an action that pays more, only because a time limit follows. A `truncated` episode
+    has not ended, so its next state keeps its value: look for `done` or `truncated` where only `terminated` belongs."""
 
     MOVES = {0: [(0.5, 0, GO_ON), (1, 0, TIME_LIMIT)]}
 

@@ -78,7 +78,7 @@ def test_every_usual_flag_that_it_reads_has_an_effect(subject, capsys):
 
 def need(subject, flag):
     if flag not in subject.defaults or f"args.{flag}" not in subject.path.read_text("utf-8", errors="replace"):
-        pytest.skip(f"the script has no --{flag.replace('_', '-')}")
+        pytest.skip(f"this check is for algorithms that have --{flag.replace('_', '-')}")
 
 
 def leans(subject, folder):

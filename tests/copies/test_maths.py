@@ -30,7 +30,7 @@ def test_each_term_has_its_value(subject, original):
             found = torch.as_tensor(compute(script)).double().numpy(force=True)
         if found.shape != np.shape(right) or not np.allclose(found, right, atol=1e-4):
             wrong.append(
-                f"In `{function}`, check {term}: the result {lockstep.in_words(found, np.array(right, float))}."
+                f"In `{function}`, check {term}: what it returns {lockstep.in_words(found, np.array(right, float))}."
             )
     if wrong:
         fail("\n".join(wrong))
