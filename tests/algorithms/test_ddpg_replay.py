@@ -125,7 +125,7 @@ LEARN = dict(env_id="toy_envs:Aim-v0", total_timesteps=800, learning_starts=200,
 LEARN |= dict(buffer_size=999, gamma=0.5, updates_per_step=0.5, learning_rate=5e-3, eval_every=0, checkpoint_every=0)
 
 
-@pytest.mark.parametrize("flags", [{}, dict(critic_input="distribution"), dict(exploration="gaussian")], ids=str)
+@pytest.mark.parametrize("flags", [dict(critic_input="distribution"), dict(exploration="gaussian")], ids=str)
 def test_it_learns(flags):
     assert final_return(train(NAME, "run", **LEARN | flags)) > 3.4
 

@@ -236,6 +236,7 @@ ON_RAY = dict(
 )
 
 
+@pytest.mark.ci
 def test_a_copy_on_a_local_ray_finds_the_clone_that_is_not_installed_and_changes_nothing():
     pytest.importorskip("ray")
     Path("clone").mkdir()

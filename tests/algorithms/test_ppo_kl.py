@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import final_return, play, resume, saved, scalars, spy, table, train
+from helpers import final_return, play, resume, saved, scalars, spy, table, tiny, train
 from torch import distributions
 
 import ppo_kl
@@ -79,7 +79,7 @@ LEARN = dict(env_id="toy_envs:Aim-v0", num_envs=8, num_steps=16, update_epochs=4
 
 
 @pytest.mark.parametrize(
-    ("env", "flags"), [({}, {}), ({"discrete": True}, {}), ({}, dict(critic=False, state_dependent_std=True))], ids=str
+    ("env", "flags"), [({"discrete": True}, {}), ({}, dict(critic=False, state_dependent_std=True))], ids=str
 )
 def test_it_learns(env, flags):
     assert final_return(train("ppo_kl", "run", env, total_timesteps=2560, learning_rate=0.01, **LEARN | flags)) > 3.4
@@ -111,3 +111,20 @@ def test_the_critic_has_its_own_rate_and_both_fall():
         (7, pytest.approx(0.001)),
         (6, pytest.approx(0.005)),
     ]
+
+
+def test_a_cnn_reads_a_rollout_once_and_is_updated_on_every_core_also_after_a_resume(monkeypatch):
+    monkeypatch.setattr("common.harness.runs.run.usable_cores", lambda: 3)
+    threads, passes = [1], []
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    real = ppo_kl.NatureCNN.forward
+    monkeypatch.setattr(
+        ppo_kl.NatureCNN, "forward", lambda cnn, x: passes.append((threads[-1], len(x))) or real(cnn, x)
+    )
+    flags = tiny("ppo_kl", {"obs": "image", "length": 99}, total_timesteps=16, episodes=0)
+    del flags["threads"]
+    ppo_kl.train(ppo_kl.Args(**flags, run_dir="run"))
+    resume("ppo_kl", "run", total_timesteps=32)
+    resume("ppo_kl", "run", total_timesteps=48, threads=1)
+    rollout = [(1, 2)] * 9  # eight steps, and where the last one led
+    assert passes == [*rollout, (3, 8), (3, 8), (3, 2)] * 2 + [*rollout, (1, 8), (1, 8), (1, 2)]

@@ -11,13 +11,30 @@ SIZES = Sizes((3,), 2, low=(-1, -1), high=(1, 1))
 ON_POLICY = ["ppo_kwng", "ppo_kl", "trpo"]  # plain PPO is held equal to ppo_kl.py
 
 
+def values_in_gae(name, monkeypatch):
+    """What GAE gets, from a critic whose value is the observation's first number."""
+    script, calls, real = load(name), [], load(name).gae
+    mlp = script.mlp
+
+    def first_number(inputs, outputs, gain, args):
+        if outputs > 1:
+            return mlp(inputs, outputs, gain, args)
+        critic = torch.nn.Linear(inputs, 1)
+        critic.load_state_dict({"weight": torch.eye(1, inputs), "bias": torch.zeros(1)})
+        return torch.nn.Sequential(critic)
+
+    monkeypatch.setattr(script, "mlp", first_number)
+    monkeypatch.setattr(script, "gae", lambda **columns: calls.append(columns) or real(**columns))
+    return calls
+
+
 @pytest.mark.parametrize("name", ON_POLICY)
 def test_stored_transitions_are_the_true_ones(name, monkeypatch):
     """The observation counts steps, in one reused array. No reset is stored, and no final observation is lost."""
-    calls = spy(monkeypatch, load(name).Agent, "forward")
+    calls = values_in_gae(name, monkeypatch)
     train(name, "run", norm_obs=False, total_timesteps=16)
-    counts, next_counts = (arguments[1][:, 0].numpy() for arguments, _ in calls[:2])
-    assert (next_counts == counts + 1).all() and set(next_counts) == {1, 2, 3, 4, 5}
+    counts, next_counts = calls[0]["values"], calls[0]["next_values"]
+    assert (next_counts == counts + 1).all() and next_counts.unique().tolist() == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("name", ON_POLICY)
@@ -32,9 +49,9 @@ def test_values_of_neighbouring_steps_cancel_while_the_statistics_move(name, mon
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_a_rollouts_advantages_from_its_own_transitions(name, end, monkeypatch):
     """Episodes of 3 steps at a reward of 2. The scaler divides by the spread of the running discounted return."""
-    collects, outputs = spy(monkeypatch, load(name), "collect"), spy(monkeypatch, load(name).Agent, "forward")
+    collects, calls = spy(monkeypatch, load(name), "collect"), values_in_gae(name, monkeypatch)
     train(name, "run", {"length": 3, "reward": 2, "end": end}, total_timesteps=16, gamma=0.9, gae_lambda=0.7)
-    values, next_values = (result[-1].view(8, 2) for _, result in outputs[:2])
+    values, next_values = calls[0]["values"], calls[0]["next_values"]
     reward = 2 / np.std([2, 3.8, 5.42] * 2 + [2, 3.8])
     expected = torch.zeros(9, 2)
     for t in reversed(range(8)):

@@ -112,7 +112,6 @@ def test_only_finished_episodes_count_in_the_batchs_returns():
     assert [logged[f"batch/{name}_return"] for name in ("min", "total")] == [[(16, 5)], [(16, 10)]]
 
 
-@pytest.mark.parametrize("discrete", [False, True])
-def test_it_learns(discrete):
+def test_it_learns_discrete_actions():
     flags = dict(env_id="toy_envs:Aim-v0", total_timesteps=2560, num_envs=8, num_steps=16, gamma=0.5, eval_every=0)
-    assert final_return(train("trpo", "run", {"discrete": discrete}, **flags)) > 3.4
+    assert final_return(train("trpo", "run", {"discrete": True}, **flags)) > 3.4

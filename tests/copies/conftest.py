@@ -16,7 +16,7 @@ def pytest_configure(config):
         raise pytest.UsageError(problem)
     config.subject = Subject(path)
     config.option.showcapture, config.option.reportchars = "no", "s"
-    if config.option.markexpr in ("", "not slow"):
+    if config.option.markexpr in ("", "not slow and not ci"):
         config.option.markexpr = "not maths"
     elif "maths" not in config.option.markexpr:
         config.option.markexpr = f"({config.option.markexpr}) and not maths"
@@ -24,7 +24,8 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "subject" in metafunc.fixturenames and not metafunc.config.getoption("script"):
-        names = SCRIPTS if metafunc.definition.get_closest_marker("maths") else [*SCRIPTS, *RECIPES]
+        recipes = [pytest.param(name, marks=pytest.mark.ci) for name in RECIPES]
+        names = SCRIPTS if metafunc.definition.get_closest_marker("maths") else [*SCRIPTS, *recipes]
         metafunc.parametrize("subject", names, indirect=True, scope="session")
 
 

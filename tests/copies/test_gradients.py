@@ -61,7 +61,7 @@ def weights_of(folder):
     return torch.cat([part.flatten() for part in saved(folder)["state"]["agent"].values() if torch.is_tensor(part)])
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_every_usual_flag_that_it_reads_has_an_effect(subject, capsys):
     source = subject.path.read_text(encoding="utf-8", errors="replace")
     first = {name: values[0] for name, values in FLAGS.items() if name in subject.defaults and f"args.{name}" in source}
@@ -141,6 +141,7 @@ def test_every_target_network_is_used_and_follows(subject):
             )
 
 
+@pytest.mark.ci
 def test_training_explores_around_the_policy(subject):
     probes.Pays.seen.clear()
     agent, probe = subject.agent(subject.train("Pays", learning_rate=1e-12, total_timesteps=360)), probes.Pays()

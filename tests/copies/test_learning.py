@@ -32,7 +32,7 @@ def applies(subject, probe):
 
 @pytest.mark.parametrize(
     "probe",
-    [pytest.param(probe, marks=() if probe is probes.Follows else pytest.mark.slow) for probe in probes.PROBES],
+    [pytest.param(probe, marks=() if probe is probes.Follows else pytest.mark.ci) for probe in probes.PROBES],
     ids=lambda probe: probe.__name__,
 )
 def test_it_learns(subject, probe):

@@ -31,7 +31,7 @@ slow = pytest.mark.slow
 
 def solve(name, case, steps, env=None, folder="run", **flags):
     """With the script's defaults."""
-    flags = dict(env_kwargs=env or {}, total_timesteps=steps, episodes=50, compile=False, cuda=False) | flags
+    flags = dict(env_kwargs=env or {}, total_timesteps=steps, episodes=50, compile=False, cuda=False, threads=1) | flags
     return load(name).train(load(name).Args(f"case_envs:{case}-v0", run_dir=folder, **flags))
 
 
@@ -58,10 +58,10 @@ def test_no_unit_of_observations_rewards_or_actions_changes_the_first_updates(na
     ("name", "case", "env", "steps", "least"),
     [
         ("trpo", "Design", {}, 16_384, 20.85),
-        ("trpo", "Design", dict(base=-1000), 16_384, -999.15),
+        pytest.param("trpo", "Design", dict(base=-1000), 16_384, -999.15, marks=pytest.mark.ci),
         ("ga_eps", "Faint", {}, 8192, 0.9),
         ("ga_eps", "Deadline", {}, 4096, 3.9),
-        ("trpo", "Thermostat", {}, 24_576, 0.9),
+        pytest.param("trpo", "Thermostat", {}, 24_576, 0.9, marks=pytest.mark.ci),
         pytest.param("ppo_kl", "Design", {}, 32_768, 20.85, marks=slow),
         pytest.param("ppo_kwng", "Design", {}, 32_768, 20.85, marks=slow),
         pytest.param("plain_ppo", "Design", {}, 32_768, 20.85, marks=slow),
@@ -76,6 +76,7 @@ def test_the_defaults_solve_it(name, case, env, steps, least):
 
 
 @pytest.mark.parametrize(("case", "best"), [("Haste", 0), pytest.param("Crevasse", 1, marks=slow)])
+@pytest.mark.ci
 def test_a_rare_large_reward_decides_the_action(case, best):
     agent = load("ppo_kl").load_agent(solve("ppo_kl", case, 65_536, episodes=0))
     assert np.mean(agent.act(np.arange(4)[:, None] / 4) == best) > 0.5
@@ -89,6 +90,7 @@ def test_each_dimension_with_two_bounds_is_stretched_and_one_with_a_far_bound_st
 @pytest.mark.parametrize(
     "name", ["ddpg_replay", *(pytest.param(n, marks=slow) for n in ("td3_uncertainty", "plain_td3"))]
 )
+@pytest.mark.ci
 def test_neither_the_saturation_penalty_nor_the_entropy_bonus_moves_the_best_action(name):
     agent = load(name).load_agent(
         solve(name, "Bowl", 4000, dict(base=10), learning_starts=1000, hidden_size=64, episodes=0)

@@ -150,6 +150,7 @@ def test_play_on_another_task_follows_that_tasks_masks(name, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.ci
 def test_the_defaults_solve_it(name, case, steps, env, least):
     assert solve(name, case, steps, **env) >= least
 

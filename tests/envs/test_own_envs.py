@@ -199,7 +199,8 @@ def test_info_and_success_rates_are_logged(name, capsys):
     ends = table("run/episodes.tsv")["step"].tolist()
     assert points["info/height"] == [(step, 50) for step in ends] and "info/name" not in points
     rates = [rate for _, rate in points["charts/success_rate"]]
-    assert rates == pytest.approx([count // 3 / count for count in range(1, len(ends) + 1)])
+    before = int(name == "ga_eps")  # its episode of random actions
+    assert rates == pytest.approx([(count + before) // 3 / count for count in range(1, len(ends) + 1)])
     assert points["eval/success_rate"][0][1] in (pytest.approx(2 / 7), pytest.approx(3 / 7))
     assert capsys.readouterr().err.count("no single number as `absent`. Its info has is_success, height, name") == 1
     play(name, "run", episodes=4, log_info="height")

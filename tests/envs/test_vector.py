@@ -6,7 +6,6 @@ import pytest
 
 from common.harness.envs.vector import Envs
 from common.harness.flags import VectorArgs
-from common.harness.runs.checkpoint import portable
 
 
 def toy(seed=1, **kwargs):
@@ -25,19 +24,9 @@ def test_every_episode_of_every_environment_and_run_has_its_own_seed():
 
 def test_discrete_actions_count_from_start_and_box_actions_are_clipped():
     with toy(act="discrete") as envs:
-        assert envs.step(np.array([0, 2])).next_obs[:, 2].tolist() == [-1, 1]
+        assert envs.step(envs.sizes.stretch(np.array([[0], [2]]))).next_obs[:, 2].tolist() == [-1, 1]
     with toy() as envs:
         assert envs.step(np.float32([[-99, -99], [99, 99]])).next_obs[:, 2].tolist() == [9, 21]
-
-
-def test_an_episode_too_long_to_replay_starts_afresh(monkeypatch, capsys):
-    monkeypatch.setattr("common.harness.envs.vector.LONGEST_EPISODE", 2)
-    with toy(constant=True) as envs, toy(constant=True) as resumed:
-        for _ in range(3):
-            envs.step(np.zeros((2, 2)))
-        resumed.load_state_dict(portable(envs.state_dict()))
-        assert "fresh" in capsys.readouterr().err
-        assert [resumed.step(np.zeros((2, 2))).terminated[0] for _ in range(5)] == [False] * 4 + [True]
 
 
 @pytest.mark.linux

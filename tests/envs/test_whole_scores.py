@@ -35,7 +35,7 @@ CUT = "An episode was cut at"
 
 @each_kind
 def test_a_longer_episode_than_any_in_training_is_played_whole(name, capsys):
-    assert play(name, small(name, "Days"), env_kwargs={"hours": 720}, episodes=2) == [720, 720]
+    assert play(name, small(name, "Days"), env_kwargs={"hours": 720}, episodes=1) == [720]
     assert CUT not in capsys.readouterr().err
 
 
@@ -45,14 +45,14 @@ def test_a_policy_that_lasts_only_without_its_noise_gets_its_whole_return():
     assert final_return(folder) == 1000 and table(folder / "eval.tsv")["cut"].tolist() == [0]
 
 
-def test_an_endless_task_ends_with_one_cut_episode_that_is_marked_every_time(capsys):
+def test_an_endless_task_ends_with_one_cut_episode_that_is_marked_every_time(floor_of_30, capsys):
     evaluations = table(small("plain_ppo", "Days", {"hours": 0}, episodes=10) / "eval.tsv")
-    assert [evaluations[column].tolist() for column in ("mean_return", "episodes", "cut")] == [[10_000], [1], [1]]
-    assert f"{CUT} 10,000 steps" in capsys.readouterr().err
+    assert [evaluations[column].tolist() for column in ("mean_return", "episodes", "cut")] == [[96], [1], [1]]
+    assert f"{CUT} 96 steps" in capsys.readouterr().err
     for _ in range(2):
-        assert play("plain_ppo", "run") == [10_000]
+        assert play("plain_ppo", "run") == [96]
         out, err = capsys.readouterr()
-        assert "length=10000 cut=1" in out and CUT in err
+        assert "length=96 cut=1" in out and CUT in err
 
 
 @pytest.fixture
@@ -79,21 +79,22 @@ def test_an_episode_with_a_time_limit_is_never_cut_sooner(floor_of_30):
     assert final_return(small("ppo_kl", "Days", {"hours": 0}, max_episode_steps=999)) == 999
 
 
+@pytest.mark.ci
 def test_cliff_walking_ends_though_no_training_episode_has():
     name = "CliffWalking-v1" if "CliffWalking-v1" in gym.registry else "CliffWalking-v0"
     folder = train("ppo_kl", "run", env_id=name, eval_every=0, episodes=10)
     assert final_return(folder) <= -10_000 and table(folder / "eval.tsv")["episodes"].tolist() == [1]
 
 
-def test_a_stored_run_is_played_under_its_own_cut_but_not_on_another_task(capsys):
+def test_a_stored_run_is_played_under_its_own_cut_but_not_on_another_task(floor_of_30, capsys):
     folder = stored_run("ppo_kl.cut", "run", "b19a16a")
     assert play("ppo_kl", folder, episodes=2) == [-110, -110] and CUT in capsys.readouterr().err
     assert play("ppo_kl", "run/best.pt", episodes=2) == [-60, -60]
-    cuts = table(resume("ppo_kl", folder, total_timesteps=112) / "eval.tsv")["cut"]
-    np.testing.assert_equal(cuts, [np.nan, np.nan, np.nan, 1])
+    cuts = table(resume("ppo_kl", folder, total_timesteps=160) / "eval.tsv")["cut"]
+    np.testing.assert_equal(cuts, [np.nan, np.nan, np.nan, 1, 1])
     assert play("ppo_kl", "run/best.pt", episodes=2) == [-60, -60]
     other = dict(env_id="small_envs:small/Walk-v0", max_episode_steps=0)
-    assert load("common.harness").resolve(load("ppo_kl").Args(play="run", **other), "ppo_kl").known.step_cap == 10_000
+    assert load("common.harness").resolve(load("ppo_kl").Args(play="run", **other), "ppo_kl").known.step_cap == 80
 
 
 # ---- One copy

@@ -94,6 +94,7 @@ def test_auto_forks_only_for_stock_simulators(flags, cores, place, monkeypatch):
 
 
 @pytest.mark.linux
+@pytest.mark.ci
 def test_a_program_without_a_main_guard_a_thread_and_a_pool():
     Path("program.py").write_text(
         "import multiprocessing, threading, ppo_kl\n"
@@ -171,6 +172,7 @@ def test_a_workers_failure_is_named_and_keeps_its_traceback(fault, error, words)
 
 
 @pytest.mark.linux
+@pytest.mark.ci
 def test_async_workers_find_the_module_change_nothing_and_name_a_death():
     flags = dict(env={"length": 3, "obs": "dict"}, num_envs=1)
     assert_same_run(train("trpo", "async", vector="async", **flags), train("trpo", "sync", **flags))

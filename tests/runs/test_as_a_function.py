@@ -102,6 +102,7 @@ def test_a_listener_stops_the_run_which_is_saved_and_resumes_exactly(name, by_ra
     assert_same_run(resume(name, "run"), undisturbed(name))
 
 
+@pytest.mark.ci
 def test_the_optuna_recipe_prunes_and_finds_the_best_trial():
     optuna = pytest.importorskip("optuna")
     (recipe,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/comparing.md").read_text(encoding="utf-8"), re.DOTALL)

@@ -82,6 +82,7 @@ def test_a_second_ctrl_c_waits_for_a_save(monkeypatch):
 
 
 @pytest.mark.linux
+@pytest.mark.ci
 def test_a_closed_pipe_harms_nothing():
     reader, writer = os.pipe()
     os.close(reader)

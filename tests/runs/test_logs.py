@@ -102,6 +102,7 @@ def test_other_peoples_event_files_and_a_table_under_one_of_our_names_stay():
 
 
 @pytest.mark.parametrize("source", ["run", "run/checkpoint_32.pt"])
+@pytest.mark.ci
 def test_a_kill_at_any_write_of_a_resume_loses_nothing_that_anybody_made(source, monkeypatch):
     killed(100, "start", env={"seeded": False}, keep_checkpoints=True)
     chance, writes = random.Random(source), [0, 0]  # so far, and the one that is fatal

@@ -76,6 +76,7 @@ def test_a_copy_is_the_same_and_says_whose_run_it_opens(name, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("name", [n if n == "ppo_kl" else pytest.param(n, marks=pytest.mark.slow) for n in SCRIPTS])
+@pytest.mark.ci
 def test_memory_and_work_per_step_stay_flat_over_a_long_run(name, monkeypatch):
     """Work is counted in Python calls, which a busy machine cannot disturb; benchmarks/speed.py has the clock."""
     calls, marks, save_if_due = [0], {}, Run.save_if_due
@@ -104,6 +105,7 @@ def test_memory_and_work_per_step_stay_flat_over_a_long_run(name, monkeypatch):
     assert marks[4][2] - marks[3][2] < 1.15 * (marks[2][2] - marks[1][2])
 
 
+@pytest.mark.ci
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
     ignored = shutil.ignore_patterns(".*", "build", "docs", "tests", "benchmarks", "*.egg-info")
     shutil.copytree(

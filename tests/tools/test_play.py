@@ -39,6 +39,7 @@ def test_a_headless_video_of_mujoco():
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs libosmesa6")
+@pytest.mark.ci
 def test_the_camera_follows_a_robot_that_has_run_away():
     pytest.importorskip("imageio_ffmpeg")
     imageio = pytest.importorskip("imageio.v2")

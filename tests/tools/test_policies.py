@@ -175,6 +175,7 @@ EXPORTS += [
 
 
 @pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=pytest.mark.slow)])
+@pytest.mark.ci
 def test_an_exported_policy_acts_alike_in_a_process_without_this_project(suffix):
     if suffix == ".onnx":
         pytest.importorskip("onnxscript"), pytest.importorskip("onnxruntime")

@@ -78,6 +78,11 @@ def load_state(objects: Mapping[str, Any], state: Mapping[str, Any]) -> None:
                 say(f"The checkpoint has no `{name}`: it starts afresh.")
         elif isinstance(kept, torch.optim.Optimizer):
             load_weights(kept, _for_this_machine(state[name], kept))
+            for weight, moments in kept.state.items():  # a fused step needs them laid out as the weight is
+                like = {key: value for key, value in moments.items() if getattr(value, "shape", None) == weight.shape}
+                moments |= {
+                    key: torch.empty_like(weight).copy_(value) for key, value in like.items() if value.dim() > 1
+                }
         elif isinstance(kept, torch.nn.Module) and name != "agent":  # which may have fewer parts than it had
             load_weights(kept, {key: state[name][key] for key in state[name].keys() & kept.state_dict().keys()})
         elif isinstance(kept, _WEIGHTS):
