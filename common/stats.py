@@ -224,7 +224,8 @@ class RunningUnits(torch.nn.Module):
 
     @property
     def origin(self) -> Any:
-        return 0.0 if self.moments is None or self.moments.origin is None else self.moments.origin
+        origin = self.moments.origin if self.enabled else None
+        return 0.0 if origin is None else origin
 
     def shift(self, rows: np.ndarray) -> np.ndarray:
         """Raw rows as float32, less the first reading that was not wild: a large offset would take all the digits."""
@@ -246,16 +247,14 @@ class RunningUnits(torch.nn.Module):
 
     def track(self, rows: np.ndarray, layers: Sequence[torch.nn.Module] = (), lag: float = 0.01) -> None:
         """A cheaper `update`: the tensors follow once new rows are `lag` of all, or have widened them by a tenth."""
-        if not all(isinstance(layer, torch.nn.Linear) for layer in layers):
-            raise TypeError("only nn.Linear layers can follow the scale: name the last layer of each critic")
         moments = self.moments
         if not moments or (moments.count < _EARLY and self._last_shifted and moments.moved_origin(*self._last_shifted)):
             return
         rows = rows.reshape(len(rows), -1)
         moments.update(rows if self.centred else np.concatenate([rows, -rows]))  # whose variance is the mean square
         var = moments.var if self.centred else moments.full_var + moments.mean**2
-        var = var * (var > (_ROUNDING * self.origin) ** 2)
         if moments.published_count <= (1 - lag) * moments.count or np.count_nonzero(var > 1.21 * moments.published_var):
+            var = var * (var > (_ROUNDING * self.origin) ** 2)
             self._rescale(layers, var)
             self.count.fill_(moments.count)
             self.mean.copy_(torch.tensor(moments.mean * self.centred).float())
@@ -265,6 +264,8 @@ class RunningUnits(torch.nn.Module):
     @torch.no_grad()
     def _rescale(self, layers: Sequence[torch.nn.Module], var: np.ndarray) -> None:
         """Keep the layers' values the same in raw units; but not those of a wild reward that is being forgotten."""
+        if not all(isinstance(layer, torch.nn.Linear) for layer in layers):
+            raise TypeError("only nn.Linear layers can follow the scale: name the last layer of each critic")
         squares = self.moments.published_count * self.moments.published_var
         if _NO_VARIANCE < squares.min() < 2 * self.moments.count * var.min():
             for weights in (weights for layer in layers for weights in layer.parameters()):

@@ -44,7 +44,9 @@ def can_fuse(device: torch.device) -> bool:
 
 def to_host(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Tensors of one type as arrays, by a single copy: each copy waits for the device. Arrays stay as they are."""
-    arrays = dict(values)
+    arrays = {
+        name: value.numpy(force=True) if getattr(value, "is_cpu", False) else value for name, value in values.items()
+    }
     tensors = {name: value for name, value in arrays.items() if isinstance(value, torch.Tensor)}
     if tensors:
         rest = torch.cat([tensor.flatten() for tensor in tensors.values()]).detach().cpu().numpy()

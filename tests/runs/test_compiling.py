@@ -134,10 +134,12 @@ def test_a_breakpoint_in_a_compiled_function_says_what_to_do(graphs):
 
 def test_a_run_leaves_its_callers_compiled_functions_and_settings_alone(graphs):
     theirs, settings = [], []
-    function = torch.compile(lambda x: x.sin(), backend=lambda graph, _: theirs.append(graph) or graph)
+    function = torch.compile(
+        torch.nn.Sequential(torch.nn.Linear(2, 2)), backend=lambda graph, _: theirs.append(graph) or graph
+    )
     function(torch.ones(2))
     at_step(20, lambda: settings.append(torch._dynamo.config.trace_autograd_ops))
-    train("trpo", "run", compile=True, total_timesteps=32)
+    train("plain_td3", "run", compile=True, total_timesteps=24, episodes=0)
     function(torch.ones(2))
     assert len(theirs) == 1 and settings == [torch._dynamo.config.trace_autograd_ops]
 

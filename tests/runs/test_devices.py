@@ -145,7 +145,8 @@ def test_a_step_costs_one_copy_in_and_one_out(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", WITH_UNITS)
-def test_an_off_policy_step_costs_one_copy_to_the_host(name):
+def test_an_off_policy_step_costs_one_copy_to_the_host(name, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     quiet = dict(eval_every=0, checkpoint_every=0, log_every=999, track_every=0, progress_every=0, snapshot_every=999)
     counts = []
     for steps in (20, 40):

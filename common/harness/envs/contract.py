@@ -33,7 +33,7 @@ def breach(env_id: str, promise: str, value: Any) -> UsageError:
 def checked_result(env_id: str, method: str, result: Any) -> Any:
     """What `reset` or `step` returned, if it has as many parts as it should."""
     parts = _RESULTS[method]
-    if isinstance(result, tuple | list) and len(result) == len(parts):
+    if isinstance(result, (tuple, list)) and len(result) == len(parts):
         return result
     raise breach(env_id, f"must return ({', '.join(parts)}) from {method}()", result)
 

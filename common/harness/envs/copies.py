@@ -118,9 +118,10 @@ class _Share:
     def step(self) -> None:
         board = self._board
         actions = self._envs[0].native_action(board["action"])
+        obs, rewards, terminated, truncated = board["obs"], board["reward"], board["terminated"], board["truncated"]
         for row in board["playing"].nonzero()[0].tolist():
             outcome = self._envs[row].step_native(actions[row])
-            board["obs"][row], board["reward"][row], board["terminated"][row], board["truncated"][row], _ = outcome
+            obs[row], rewards[row], terminated[row], truncated[row], _ = outcome
             if outcome[2] or outcome[3]:
                 self._end_episode(row)
         if board["mask"].size:

@@ -94,7 +94,8 @@ class PlainEnv(gym.Wrapper[np.ndarray, Any, Any, Any]):
         obs, reward, terminated, truncated, info = checked_result(self._id, "step", self._guard(self.env.step, action))
         if not isinstance(reward, float):
             reward = self._one_number("reward", reward)
-        terminated, truncated = self._flag("`terminated`", terminated), self._flag("`truncated`", truncated)
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = self._flag("`terminated`", terminated), self._flag("`truncated`", truncated)
         self._length += 1
         if self._limit:
             truncated |= self._length == self._limit
