@@ -1,6 +1,7 @@
 """A score is of the task that was learned, in whole episodes, and an evaluation loses nothing of the user's."""
 
 import collections
+import itertools
 from pathlib import Path
 
 import gymnasium as gym
@@ -149,6 +150,18 @@ def test_an_environment_that_a_script_makes_for_itself_is_never_the_trainings(mo
     plain = small("trpo", "Calendar", folder="plain")
     monkeypatch.setattr(trpo, "collect", collect_and_look)
     assert_same_run(small("trpo", "Calendar"), plain)
+
+
+def test_a_copy_that_renders_is_never_trained_on_nor_open_beside_the_trainings(monkeypatch):
+    pytest.importorskip("imageio_ffmpeg")
+    small("trpo", "Walk", folder="source")
+    events, step = [], small_envs.Walk.step
+    monkeypatch.setattr(small_envs.Walk, "metadata", {"render_modes": ["rgb_array"]})
+    monkeypatch.setattr(small_envs.Walk, "close", lambda env: events.append("closed"))
+    monkeypatch.setattr(small_envs.Walk, "step", lambda env, move: events.append(env.render_mode) or step(env, move))
+    small("trpo", "Walk", init_from="source", capture_video=True, episodes=1)
+    phases = [event for event, _ in itertools.groupby(events)]
+    assert phases == ["closed", *[None, "closed", "rgb_array", "closed"] * 2]
 
 
 # ---- An environment's own state

@@ -103,6 +103,15 @@ def test_an_object_that_was_replaced_stops_the_run_until_it_is_kept_again(variab
     assert_same_run("run", train_copy(mine, "plain_td3", "whole"))
 
 
+def test_a_later_keep_takes_no_new_name():
+    late = "            if run.every(40):\n                run.keep(envs.sizes, extra=torch.zeros(1))\n"
+    with pytest.raises(harness.UsageError, match="first run.keep names: give it `extra`"):
+        train_copy(
+            changed("plain_td3", ("            if run.every(100):\n", late + "            if run.every(100):\n")),
+            "plain_td3",
+        )
+
+
 # ---- Flags
 
 

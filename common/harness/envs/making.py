@@ -28,34 +28,32 @@ _REFUSED = {
     gym.wrappers.NormalizeObservation: "starts afresh in every copy, whereas the agent saves its own statistics",
     gym.wrappers.NormalizeReward: "hides the task's returns, and the scripts scale rewards themselves",
 }
-_only: dict[int, list[PlainEnv]] = {}  # for each run that has one copy, that copy once it is made
+_only: dict[int, dict[str | None, PlainEnv]] = {}  # for each run that has one copy, that copy by its render mode
 
 
 @contextmanager
 def one_copy(args: RunArgs) -> Iterator[None]:
     """In this block, the first copy of a user's environment outlives its `close`, and `make_env` hands it out again."""
-    made = _only[id(args.known)] = []
+    _only[id(args.known)] = {}
     try:
         yield
     finally:
-        del _only[id(args.known)]
-        for env in made:
+        for env in _only.pop(id(args.known)).values():
             env.close_for_good()
 
 
 def make_env(args: RunArgs, images: bool = False, render_mode: str | None = None) -> PlainEnv:
     """With `images`, uint8 pictures keep their shape; otherwise they are flattened like anything else."""
-    made = _only.get(id(args.known))
-    if made and made[0].closed:
-        if render_mode in (None, made[0].render_mode):
-            return made[0].rewind()
-        made.pop().close_for_good()
+    only = _only.get(id(args.known))
+    if only and all(env.closed for env in only.values()):
+        if render_mode in only:
+            return only[render_mode].rewind()
+        only.popitem()[1].close_for_good()
     alone = getattr(args, "num_envs", 1) == 1  # a constructor may draw the task, so a lone copy gets the same draws
     with seeded(args.known.seed) if alone else nullcontext():
         env = _make(args, images, render_mode)
-    if made == [] and not is_stock(args.env_id):
-        env.stays_open = True
-        made.append(env)
+    if only == {} and not is_stock(args.env_id):
+        only[render_mode], env.stays_open = env, True
     return env
 
 

@@ -22,6 +22,7 @@ _TASK = ("env_id", "env_kwargs", "max_episode_steps")
 def resolve(args: _Args, algorithm: str) -> _Args:
     """A checked copy of `args`, in which --resume, --play and --init-from have filled in a run's saved flags."""
     args = checked_flags(args)
+    args.known = Known()
     given = {name: value for name, value in flags_of(args).items() if name in args.given}
     if args.play:
         args = _played(args, given, _read(args.play, algorithm, required=True))

@@ -31,6 +31,8 @@ class Saver:
         self._too_large = False  # whether what is kept has outgrown a bookmark
 
     def keep(self, sizes: Sizes, objects: dict[str, Any], caller: FrameType) -> None:
+        if self.kept and (new := objects.keys() - self.kept.keys()):
+            raise UsageError(f"a resume restores only what the first run.keep names: give it `{min(new)}` too")
         self.sizes, self.kept = sizes, self.kept | objects
         if objects and "agent" not in self.kept:
             raise UsageError("run.keep needs the policy as agent=…, which is what best.pt and --play take")
