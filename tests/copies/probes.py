@@ -101,7 +101,7 @@ class AvoidsEnd(Probe):
     """It ends the episode for a small bonus, although going on pays more. After `terminated` the next state must be
     worth 0: look at how that flag is stored, and at how it enters the target or the advantage."""
 
-    MOVES = {0: [(0.7, 0, GO_ON), (1, 0, END)]}
+    MOVES = {0: [(0.5, 0, GO_ON), (1, 0, END)]}
     BEST = -1
 
 
