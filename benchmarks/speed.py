@@ -23,9 +23,9 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import tyro
+from members import ECHO, PONG, Clock, run_peer, run_script, use_peer, use_script
 
 ROOT = Path(__file__).resolve().parent.parent
-ENV_ID, ECHO, PONG = "Hopper-v4", "echo:Echo-v0", "ALE/Pong-v5"
 
 
 class Row(NamedTuple):
@@ -49,6 +49,8 @@ RAY = "--ray-address local --num-workers"
 # What a short run has by default. A member's budget is endless, and would make it compile.
 CARTPOLE, PENDULUM = "--env-id CartPole-v1 --no-compile", "--env-id Pendulum-v1 --no-compile"
 LEARNING, WARMING = f"{PENDULUM} --learning-starts 100", f"{PENDULUM} --learning-starts 9e8"
+SHORT_KWNG = "--env-id Pendulum-v1 --num-minibatches 8 --update-epochs 10"  # it compiles even in a short run
+TRAINED = f"{PENDULUM} --total-timesteps 2048 --episodes 0"
 ATARI = f"--env-id {PONG} --no-compile --num-envs 8 --num-minibatches 4 --update-epochs 4"
 # A group: the steps of warm-up, and its rows. A new script is one more row.
 GROUPS = {
@@ -74,6 +76,9 @@ GROUPS = {
     "short-ppo": (2048, [
         Row("ppo_kl.py, short", "ppo_kl", CARTPOLE, ("SB3 PPO, CartPole",)),
         Row("trpo.py, short", "trpo", CARTPOLE, ("sb3-contrib TRPO, CartPole",)),
+        Row("ga_eps.py, short", "ga_eps", CARTPOLE, ("sb3-contrib ARS, CartPole",)),
+        Row("plain_ppo.py, short", "plain_ppo", PENDULUM, ("SB3 PPO, Pendulum",)),
+        Row("ppo_kwng.py, short", "ppo_kwng", SHORT_KWNG, ("SB3 PPO, Pendulum",)),
     ]),
     "short-td3": (150, [
         Row("td3_uncertainty.py, short", "td3_uncertainty", LEARNING, ("SB3 TD3, Pendulum",)),
@@ -84,6 +89,8 @@ GROUPS = {
         Row("td3_uncertainty.py, warm-up", "td3_uncertainty", WARMING, ("SB3 TD3, warm-up",)),
     ]),
     "pixels": (1024, [Row("ppo_kl.py, Pong", "ppo_kl", ATARI, ("SB3 PPO, Pong",))]),
+    "play": (2000, [Row("ppo_kl.py, --play", "ppo_kl", TRAINED, ("SB3 evaluate_policy",))]),
+    "act": (2000, [Row("ppo_kl.py, act", "ppo_kl", TRAINED, ("SB3 predict",))]),
     "ga": (10_000, [Row("ga_eps.py", "ga_eps", ONE_CORE, ("sb3-contrib ARS", "no policy"))]),
     "ray": (10_000, [
         Row("ga_eps.py, 1 Ray worker", "ga_eps", f"--survival-bonus 1 {RAY} 1", ()),
@@ -94,104 +101,6 @@ GROUPS = {
 
 def commit() -> str:
     return subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output=True, text=True).stdout.strip()
-
-
-class Clock:
-    """Inside a member. `tick` ends each iteration: it reports when a turn is over, and waits for the next."""
-
-    def __init__(self, warm_up: int) -> None:
-        self.warm_up, self.seconds, self.started, self.first_step = warm_up, 0.0, 0.0, 0
-
-    def tick(self, step: int) -> None:
-        import torch
-
-        if step < self.warm_up or (elapsed := time.perf_counter() - self.started) < self.seconds:
-            return
-        print("REPORT", (step - self.first_step) / elapsed, flush=True)
-        if not (order := sys.stdin.readline().split()):
-            sys.exit(0)
-        if threads := int(order[1]):
-            torch.set_num_threads(threads)
-        self.seconds, self.started, self.first_step = float(order[0]), time.perf_counter(), step
-
-
-def run_script(script: str, flags: str, clock: Clock, device: str) -> None:
-    from common.harness.flags import parse
-    from common.harness.runs.run import Run
-
-    module = importlib.import_module(script)
-    save_if_due = Run.save_if_due
-
-    def save_and_tick(self: Run) -> None:
-        save_if_due(self)
-        clock.tick(self.step)
-
-    Run.save_if_due = save_and_tick  # type: ignore[method-assign]
-    with tempfile.TemporaryDirectory() as folder:
-        fixed = f"--env-id {ENV_ID} --device {device} --eval-every 0 --checkpoint-every 0 --total-timesteps 1e9 {flags}"
-        module.train(parse(module.Args, argv=[*fixed.split(), "--run-dir", folder]))
-
-
-def run_peer(name: str, clock: Clock, device: str) -> None:
-    import gymnasium as gym
-    import numpy as np
-    from sb3_contrib import ARS, TRPO
-    from stable_baselines3 import DDPG, PPO, TD3
-    from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-    from stable_baselines3.common.noise import NormalActionNoise
-    from stable_baselines3.common.vec_env import VecFrameStack
-
-    if name == "no policy":  # as many environments as a generation has, on actions drawn beforehand
-        envs = [gym.make(ENV_ID, disable_env_checker=True) for _ in range(41)]
-        actions, step = [env.action_space.sample() for env in envs], 0
-        for env in envs:
-            env.reset(seed=0)
-        while True:
-            for env, action in zip(envs, actions, strict=True):
-                if any(env.step(action)[2:4]):
-                    env.reset()
-            clock.tick(step := step + len(envs))
-
-    class Tick(BaseCallback):
-        def _on_rollout_start(self) -> None:
-            clock.tick(self.model.num_timesteps)
-
-        def _on_step(self) -> bool:
-            return True
-
-    tasks = {"one Echo": ECHO, "CartPole": "CartPole-v1", "Pendulum": "Pendulum-v1", "warm-up": "Pendulum-v1"}
-    env_id = tasks.get(name.partition(", ")[2], ENV_ID)
-    width = 3 if env_id == ENV_ID else 1
-    noise = NormalActionNoise(np.zeros(width), np.full(width, 0.1))
-    off_policy = dict(batch_size=256, learning_starts=100, action_noise=noise, policy_kwargs={"net_arch": [256, 256]})
-    trpo = dict(n_steps=128, batch_size=128, n_critic_updates=10, cg_max_steps=15)
-    algorithm, policy, count, options = {
-        "SB3 PPO": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=64, n_epochs=10)),
-        "SB3 PPO, one Echo": (PPO, "MlpPolicy", 1, {}),
-        "SB3 PPO, CartPole": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=256, n_epochs=10)),
-        "SB3 PPO, Pong": (PPO, "CnnPolicy", 8, dict(n_steps=128, batch_size=256, n_epochs=4)),
-        "sb3-contrib TRPO": (TRPO, "MlpPolicy", 16, trpo),
-        "sb3-contrib TRPO, CartPole": (
-            TRPO,
-            "MlpPolicy",
-            16,
-            trpo | dict(batch_size=256, n_critic_updates=5, cg_max_steps=10),
-        ),
-        "SB3 TD3": (TD3, "MlpPolicy", 1, off_policy),
-        "SB3 TD3, Pendulum": (TD3, "MlpPolicy", 1, off_policy | dict(batch_size=128)),
-        "SB3 TD3, warm-up": (TD3, "MlpPolicy", 1, off_policy | dict(learning_starts=10**9)),
-        "SB3 DDPG": (DDPG, "MlpPolicy", 1, off_policy),
-        "SB3 DDPG, Pendulum": (DDPG, "MlpPolicy", 1, off_policy | dict(batch_size=128)),
-        "sb3-contrib ARS": (ARS, "LinearPolicy", 1, {}),
-    }[name.replace("SBX", "SB3")]
-    if name.startswith("SBX"):
-        algorithm = getattr(importlib.import_module("sbx"), algorithm.__name__)
-    if policy == "CnnPolicy":
-        vector = VecFrameStack(make_atari_env(f"ale_py:{PONG}", count, env_kwargs={"frameskip": 1}), 4)
-    else:
-        vector = make_vec_env(lambda: gym.make(env_id), count)
-    algorithm(policy, vector, seed=1, device=device, **options).learn(10**9, callback=Tick())
 
 
 class Member:
@@ -314,10 +223,15 @@ def member_main(group: str, name: str, device: str, flags: str = "") -> None:
     warm_up, rows = GROUPS[group]
     if "--cuda-graphs" in flags:  # a graph is captured only after some calls
         warm_up *= 4
-    if row := next((row for row in rows if row.name == name), None):
-        run_script(row.script, f"{row.flags} {flags}", Clock(warm_up), device)
+    row, clock = next((row for row in rows if row.name == name), None), Clock(warm_up)
+    if group in ("play", "act") and row:
+        use_script(row.script, row.flags, clock, device, play=group == "play")
+    elif group in ("play", "act"):
+        use_peer(clock, device, play=group == "play")
+    elif row:
+        run_script(row.script, f"{row.flags} {flags}", clock, device)
     else:
-        run_peer(name, Clock(warm_up), device)
+        run_peer(name, clock, device)
 
 
 if __name__ == "__main__":
