@@ -389,7 +389,7 @@ def ppo_loss(agent: Agent, batch: Batch, rows: Tensor, beta: Tensor, args: Args)
 
     Each term is a mean over the rows. A is `norm_advantages`, and R = `advantages` + V_old.
     """
-    minibatch = Batch(*[column[rows] for column in batch])
+    minibatch = Batch(*[column.index_select(0, rows) for column in batch])
     policy, values = agent(minibatch.obs, minibatch.masks)
     distribution = agent.distribution
     clip = args.clip_coef

@@ -114,7 +114,7 @@ class Sizes:
     def pixels(self, images: Tensor) -> Tensor:
         """uint8 images, (batch, channels, height, width), from 0 to 1."""
         if len(set(self.brightest)) == 1:
-            return images / self.brightest[0]
+            return images.to(torch.float32, copy=True).div_(self.brightest[0])  # `/` would allocate twice
         return torch.stack([images[:, channel] / bound for channel, bound in enumerate(self.brightest)], dim=1)
 
     def in_words(self) -> str:
