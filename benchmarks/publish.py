@@ -74,22 +74,14 @@ def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
     return "\n".join(lines)
 
 
-def race_table(results: dict[str, list[dict]]) -> str:
-    lines = ["| | Seconds, seed by seed | Steps, seed by seed |", "|---|---|---|"]
-    for racer, runs in results.items():
-        seconds = "; ".join(f"{run['seconds']}" if run["step"] else f"not in {run['seconds']:,}" for run in runs)
-        steps = "; ".join(f"{run['step']:,}" if run["step"] else "not reached" for run in runs)
-        lines.append(f"| {race.PEERS.get(racer, racer)} | {seconds} | {steps} |")
-    return "\n".join(lines)
-
-
 def pages() -> dict[Path, str]:
     """Every page, with its tables as the data has them."""
     scores, found = read_results()
     speeds = json.loads((RESULTS / "speed.json").read_text())
     tables = {"scores": report.table(scores), "ablations": ablations.table(found)}
     tables |= {"speed": speed.markdown(speeds), "overview": overview(scores, speeds)}
-    tables["race"] = race_table(json.loads((RESULTS / "race.json").read_text()))
+    raced = json.loads((RESULTS / "race.json").read_text())
+    tables |= {"race": race.markdown(raced, race.HOPPER), "off_policy_race": race.markdown(raced, race.CHEETAH)}
     block = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
     return {
         page: block.sub(lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->", page.read_text(encoding="utf-8"))

@@ -174,12 +174,21 @@ def test_binning(monkeypatch):
 def test_the_race_ends_when_twenty_episodes_average_the_goal():
     returns = [9000] + [0] * 30 + [2000] * 20
     Path("episodes.tsv").write_text("header\n" + "".join(f"{n}\t0\t{value}\n" for n, value in enumerate(returns, 1)))
-    assert race.arrival(Path("episodes.tsv")) == 31 + 15
+    assert race.progress(Path(), race.HOPPER) == {"step": 31 + 15}
+
+
+def test_the_off_policy_race_ends_at_the_first_whole_evaluation_that_reaches_the_goal():
+    Path("eval.tsv").write_text("header\n5000\t4999.4\t9000\n10000\t-3\t0\n15000\t6000")
+    assert race.progress(Path(), race.CHEETAH) == {"step": None, "best": 4999}
+    Path("eval.tsv").write_text(Path("eval.tsv").read_text() + "\t0\n20000\t7000\t0\n")
+    assert race.progress(Path(), race.CHEETAH) == {"step": 15000}
 
 
 def test_a_racer_that_is_out_of_time_has_not_arrived(monkeypatch):
-    monkeypatch.setattr(race, "MAX_SECONDS", 0.5)
-    assert race.race("trpo.py", 1)["step"] is None
+    monkeypatch.setitem(
+        race.RACERS, "trpo.py", race.Racer("TRPO", track := race.HOPPER._replace(max_seconds=0.5), "trpo.py")
+    )
+    assert "| TRPO | not in 1 |" in race.markdown({"trpo.py": [race.race("trpo.py", 1)]}, track)
 
 
 def test_a_race_keeps_the_other_seeds_and_what_it_finished_before_an_interruption(monkeypatch):
