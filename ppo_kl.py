@@ -201,12 +201,39 @@ def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequent
     return network.append(orthogonal(nn.Linear(inputs, outputs), output_gain))
 
 
+class Contrast(nn.Module):
+    """--norm-obs on images. A background that never changes would drown a small ball, so the mean picture is taken off.
+
+    All pixels share one standard deviation, or one that is nearly constant would be blown up.
+    """
+
+    mean: Tensor
+    std: Tensor
+    rollouts: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(1, *shape))
+        self.register_buffer("std", torch.ones(()))
+        self.register_buffer("rollouts", torch.zeros(()))
+
+    def update(self, pixels: Tensor) -> None:
+        """Follow about the last 100 rollouts. The floor keeps every input within ±50."""
+        share = 1 / self.rollouts.add_(1).clamp(max=100)
+        self.mean.lerp_(pixels.mean(0), share)
+        self.std.lerp_((pixels - self.mean).square().mean().sqrt().clamp(min=0.02), share)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return pixels.sub_(self.mean).div_(self.std)
+
+
 class NatureCNN(nn.Module):
     """uint8 images (batch, channels, height, width) -> (batch, 512), as in Mnih et al. (2015)."""
 
-    def __init__(self, sizes: harness.Sizes) -> None:
+    def __init__(self, sizes: harness.Sizes, normalize: bool) -> None:
         super().__init__()
         self.sizes = sizes
+        self.contrast = Contrast(sizes.obs_shape) if normalize else nn.Identity()
         gain = math.sqrt(2)
         self.layers = nn.Sequential(
             orthogonal(nn.Conv2d(sizes.obs_shape[0], 32, kernel_size=8, stride=4), gain),
@@ -220,10 +247,13 @@ class NatureCNN(nn.Module):
         width = self.layers(torch.zeros(1, *sizes.obs_shape)).numel()
         self.layers.append(orthogonal(nn.Linear(width, 512), gain))
         self.layers.append(nn.ReLU())
-        self.layers.to(memory_format=torch.channels_last)  # type: ignore  # convolutions are fastest so
+        self.to(memory_format=torch.channels_last)  # type: ignore  # convolutions are fastest so
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(self.sizes.pixels(images.contiguous(memory_format=torch.channels_last)))
+        return self.read(images.contiguous(memory_format=torch.channels_last))
+
+    def read(self, images: Tensor) -> Tensor:
+        return self.layers(self.contrast(self.sizes.pixels(images)))
 
 
 class FreeLogStd(nn.Module):
@@ -260,7 +290,7 @@ class Agent(nn.Module):
         self.clip_obs = args.clip_obs
         self.obs_stats = RunningStats(() if sizes.image else sizes.obs_shape)
         self.distribution = Categorical(sizes) if sizes.discrete else Gaussian()
-        self.encoder = NatureCNN(sizes) if sizes.image else nn.Identity()
+        self.encoder = NatureCNN(sizes, args.norm_obs) if sizes.image else nn.Identity()
 
         def head(outputs: int, gain: float) -> nn.Sequential:
             if sizes.image:
@@ -317,7 +347,7 @@ class Agent(nn.Module):
     def for_export(self, obs: Tensor, masks: Tensor | None = None) -> Tensor:
         """`act` in tensors alone, before the actions are stretched to the bounds: what --export writes."""
         inputs = self.obs_stats.normalize_tensor(obs, self.clip_obs) if self.norm_obs else obs
-        features = self.encoder.layers(self.sizes.pixels(obs)) if self.sizes.image else inputs.float()  # type: ignore
+        features = self.encoder.read(obs) if self.sizes.image else inputs.float()  # type: ignore
         return self.distribution.mode(self.as_policy(self.actor(features), masks))
 
 
@@ -452,6 +482,8 @@ def learn(agent: Agent, optimizer: torch.optim.Optimizer, beta: Tensor, batch: B
         some = slice(None, None, 11 if agent.sizes.image else 1)  # a CNN is too slow to read every row again
         policy, _ = agent(batch.obs[some], batch.masks[some])
     kl = agent.distribution.kl(batch.old_policy[some], policy).mean()
+    if agent.sizes.image and args.norm_obs:  # only now, so that the update has read the images as the rollout did
+        agent.encoder.contrast.update(agent.sizes.pixels(batch.obs[some]))  # type: ignore[union-attr]
     if args.kl_penalty:
         beta.copy_(adapt_beta(beta, kl, args.target_kl))
     logs = {tag: torch.stack([step[tag] for step in history]).mean() for tag in history[0]}

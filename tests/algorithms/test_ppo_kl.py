@@ -128,3 +128,29 @@ def test_a_cnn_reads_a_rollout_once_and_is_updated_on_every_core_also_after_a_re
     resume("ppo_kl", "run", total_timesteps=48, threads=1)
     rollout = [(1, 2)] * 9  # eight steps, and where the last one led
     assert passes == [*rollout, (3, 8), (3, 8), (3, 2)] * 2 + [*rollout, (1, 8), (1, 8), (1, 2)]
+
+
+def test_contrast_takes_off_the_background_and_gives_the_rest_a_variance_of_one():
+    background = torch.rand(1, 2, 5, 5, generator=torch.Generator().manual_seed(0))
+    ball = torch.zeros(2, 2, 5, 5)
+    ball[:, 0, 2, 2] = torch.tensor([0.5, -0.5])  # one value in 50, so the variance is 0.25/50
+    contrast = ppo_kl.Contrast((2, 5, 5))
+    for _ in range(3):
+        contrast.update(background + ball)
+    torch.testing.assert_close(contrast(background + ball), ball / (0.25 / 50) ** 0.5)
+
+
+def test_contrast_does_not_blow_up_a_still_picture_and_follows_a_new_background():
+    contrast, black, white = ppo_kl.Contrast((1, 2, 2)), torch.zeros(3, 1, 2, 2), torch.ones(3, 1, 2, 2)
+    for _ in range(1000):
+        contrast.update(black)
+    assert contrast(white.clone()).max().item() == pytest.approx(50)
+    for _ in range(300):
+        contrast.update(white)
+    assert contrast.mean.mean().item() == pytest.approx(1 - 0.99**300, abs=1e-4)
+
+
+def test_the_update_reads_images_as_the_rollout_did():
+    folder = train("ppo_kl", "run", {"obs": "image"}, learning_rate=1e-30, episodes=0, total_timesteps=48)
+    assert saved(folder)["state"]["agent"]["encoder.contrast.rollouts"] == 3
+    assert max(abs(kl) for _, kl in scalars(folder)["losses/kl"]) < 1e-9

@@ -372,6 +372,15 @@ def test_a_run_compiles_unasked_only_if_it_is_long_and_keeps_its_choice(name):
     assert not compiles(resume=str(train(name, "run")), total_timesteps=1e7)
 
 
+@pytest.mark.parametrize("name", ["td3_uncertainty", "ddpg_replay"])
+def test_an_off_policy_run_compiles_unasked_by_its_number_of_updates(name):
+    def compiles(**flags):
+        return resolve(load(name).Args(**flags), name).compile
+
+    assert compiles(total_timesteps=2e4) and not compiles(total_timesteps=15_000)
+    assert not compiles(total_timesteps=2e4, updates_per_step=0.25)
+
+
 def test_without_a_compiler_it_says_so_and_runs_eagerly(capsys):
     torch._dynamo.reset()
     with torch._inductor.config.patch({"cpp.cxx": (None, "/no/such/compiler"), "fx_graph_cache": False}):

@@ -68,6 +68,18 @@ def test_it_keeps_reading_the_spaces_as_it_learned_to(folder, sizes):
     assert {name: now[name] for name in sizes} == sizes
 
 
+def test_a_cnn_that_learned_on_plain_pixels_goes_on_reading_them():
+    folder = train("ppo_kl", "run", {"obs": "image"}, norm_obs=False, total_timesteps=32)
+    best, images = (
+        torch.load("run/best.pt"),
+        np.random.default_rng(0).integers(256, size=(2, *saved(folder)["sizes"]["obs_shape"])),
+    )
+    best["format"], best["args"]["norm_obs"] = 2, True  # as that format had it, where the flag did nothing
+    torch.save(best, "old.pt")
+    old, new = (load("ppo_kl").load_agent(path).act(images) for path in ("old.pt", "run/best.pt"))
+    assert old.tolist() == new.tolist()
+
+
 def test_without_a_time_limit_it_is_played_under_the_one_that_it_was_evaluated_under():
     folder = stored_run("trpo", "run", "9863890")
     assert play("trpo", folder, episodes=1, env_kwargs={"length": None, "reward": 1}) == [10_000]
