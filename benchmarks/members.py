@@ -8,8 +8,48 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 ENV_ID, ECHO, PONG = "Hopper-v4", "echo:Echo-v0", "ALE/Pong-v5"
+
+
+class Peer(NamedTuple):
+    algorithm: str
+    env_id: str
+    count: int  # of environments
+    options: dict[str, Any]
+
+
+# The sizes that our scripts have by default
+PPO = dict(n_steps=128, batch_size=256, n_epochs=10)
+TRPO = dict(n_steps=128, batch_size=256, n_critic_updates=5, cg_max_steps=10)
+OFF_POLICY = dict(batch_size=128, learning_starts=100)
+# Each of SB3's is also one of SBX's.
+PEERS = {
+    "SB3 PPO, as ppo_kwng.py": Peer("PPO", ENV_ID, 16, PPO | dict(batch_size=512, n_epochs=5)),
+    "SB3 PPO, as ppo_kl.py": Peer("PPO", ENV_ID, 16, PPO),
+    "sb3-contrib TRPO, as trpo.py": Peer("TRPO", ENV_ID, 16, TRPO),
+    "SB3 TD3, HalfCheetah": Peer("TD3", "HalfCheetah-v4", 1, OFF_POLICY),
+    "SB3 DDPG, HalfCheetah": Peer("DDPG", "HalfCheetah-v4", 1, OFF_POLICY),
+    "sb3-contrib ARS, Swimmer": Peer("ARS", "Swimmer-v4", 1, {}),
+    "SB3 PPO": Peer("PPO", ENV_ID, 16, PPO | dict(batch_size=64)),
+    "SB3 PPO, one Echo": Peer("PPO", ECHO, 1, {}),
+    "SB3 PPO, CartPole": Peer("PPO", "CartPole-v1", 16, PPO),
+    "SB3 PPO, Acrobot": Peer("PPO", "Acrobot-v1", 16, PPO),
+    "SB3 PPO, Pendulum": Peer("PPO", "Pendulum-v1", 16, PPO),
+    "SB3 PPO, Pong": Peer("PPO", PONG, 8, PPO | dict(n_epochs=4)),
+    "SB3 PPO, Breakout": Peer("PPO", "ALE/Breakout-v5", 8, PPO | dict(n_epochs=4)),
+    "sb3-contrib TRPO": Peer("TRPO", ENV_ID, 16, TRPO | dict(batch_size=128, n_critic_updates=10, cg_max_steps=15)),
+    "sb3-contrib TRPO, CartPole": Peer("TRPO", "CartPole-v1", 16, TRPO),
+    "SB3 TD3": Peer("TD3", ENV_ID, 1, OFF_POLICY | dict(batch_size=256)),
+    "SB3 TD3, Pendulum": Peer("TD3", "Pendulum-v1", 1, OFF_POLICY),
+    "SB3 TD3, MountainCar": Peer("TD3", "MountainCarContinuous-v0", 1, OFF_POLICY),
+    "SB3 TD3, warm-up": Peer("TD3", "Pendulum-v1", 1, dict(learning_starts=10**9)),
+    "SB3 DDPG": Peer("DDPG", ENV_ID, 1, OFF_POLICY | dict(batch_size=256)),
+    "SB3 DDPG, Pendulum": Peer("DDPG", "Pendulum-v1", 1, OFF_POLICY),
+    "sb3-contrib ARS": Peer("ARS", ENV_ID, 1, {}),
+    "sb3-contrib ARS, CartPole": Peer("ARS", "CartPole-v1", 1, {}),
+}
 
 
 class Clock:
@@ -84,8 +124,6 @@ def use_peer(clock: Clock, device: str, play: bool) -> None:
 def run_peer(name: str, clock: Clock, device: str) -> None:
     import gymnasium as gym
     import numpy as np
-    from sb3_contrib import ARS, TRPO
-    from stable_baselines3 import DDPG, PPO, TD3
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.noise import NormalActionNoise
@@ -109,37 +147,17 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
         def _on_step(self) -> bool:
             return True
 
-    tasks = {"one Echo": ECHO, "CartPole": "CartPole-v1", "Pendulum": "Pendulum-v1", "warm-up": "Pendulum-v1"}
-    env_id = tasks.get(name.partition(", ")[2], ENV_ID)
-    width = 3 if env_id == ENV_ID else 1
-    noise = NormalActionNoise(np.zeros(width), np.full(width, 0.1))
-    off_policy = dict(batch_size=256, learning_starts=100, action_noise=noise, policy_kwargs={"net_arch": [256, 256]})
-    trpo = dict(n_steps=128, batch_size=128, n_critic_updates=10, cg_max_steps=15)
-    algorithm, policy, count, options = {
-        "SB3 PPO": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=64, n_epochs=10)),
-        "SB3 PPO, one Echo": (PPO, "MlpPolicy", 1, {}),
-        "SB3 PPO, CartPole": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=256, n_epochs=10)),
-        "SB3 PPO, Pendulum": (PPO, "MlpPolicy", 16, dict(n_steps=128, batch_size=256, n_epochs=10)),
-        "SB3 PPO, Pong": (PPO, "CnnPolicy", 8, dict(n_steps=128, batch_size=256, n_epochs=4)),
-        "sb3-contrib TRPO": (TRPO, "MlpPolicy", 16, trpo),
-        "sb3-contrib TRPO, CartPole": (
-            TRPO,
-            "MlpPolicy",
-            16,
-            trpo | dict(batch_size=256, n_critic_updates=5, cg_max_steps=10),
-        ),
-        "SB3 TD3": (TD3, "MlpPolicy", 1, off_policy),
-        "SB3 TD3, Pendulum": (TD3, "MlpPolicy", 1, off_policy | dict(batch_size=128)),
-        "SB3 TD3, warm-up": (TD3, "MlpPolicy", 1, off_policy | dict(learning_starts=10**9)),
-        "SB3 DDPG": (DDPG, "MlpPolicy", 1, off_policy),
-        "SB3 DDPG, Pendulum": (DDPG, "MlpPolicy", 1, off_policy | dict(batch_size=128)),
-        "sb3-contrib ARS": (ARS, "LinearPolicy", 1, {}),
-        "sb3-contrib ARS, CartPole": (ARS, "LinearPolicy", 1, {}),
-    }[name.replace("SBX", "SB3")]
-    if name.startswith("SBX"):
-        algorithm = getattr(importlib.import_module("sbx"), algorithm.__name__)
-    if policy == "CnnPolicy":
-        vector = VecFrameStack(make_atari_env(f"ale_py:{PONG}", count, env_kwargs={"frameskip": 1}), 4)
+    peer = PEERS[name.replace("SBX", "SB3")]
+    in_contrib = peer.algorithm in ("TRPO", "ARS")
+    library = "sbx" if name.startswith("SBX") else "sb3_contrib" if in_contrib else "stable_baselines3"
+    policy, options = "LinearPolicy" if peer.algorithm == "ARS" else "MlpPolicy", dict(peer.options)
+    if peer.env_id.startswith("ALE/"):
+        games = make_atari_env(f"ale_py:{peer.env_id}", peer.count, env_kwargs={"frameskip": 1})
+        policy, vector = "CnnPolicy", VecFrameStack(games, 4)
     else:
-        vector = make_vec_env(lambda: gym.make(env_id), count)
+        vector = make_vec_env(lambda: gym.make(peer.env_id), peer.count)
+    if peer.algorithm in ("TD3", "DDPG"):
+        zeros = np.zeros(vector.action_space.shape)
+        options |= dict(action_noise=NormalActionNoise(zeros, zeros + 0.1), policy_kwargs={"net_arch": [256, 256]})
+    algorithm = getattr(importlib.import_module(library), peer.algorithm)
     algorithm(policy, vector, seed=1, device=device, **options).learn(10**9, callback=Tick())

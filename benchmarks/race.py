@@ -86,7 +86,7 @@ def run_ppo_peer(racer: str, seed: int, table: Any) -> None:
 
 
 def run_off_policy_peer(racer: str, seed: int, table: Any) -> None:
-    """With SBX's defaults and our warm-up. Its TD3 has no noise by default, and gets RL Zoo's, and its learning rate."""
+    """With SBX's defaults and our warm-up. Its TD3, which has no noise, gets RL Zoo's noise and learning rate."""
     import numpy as np
     import sbx
     from stable_baselines3.common.env_util import make_vec_env

@@ -32,7 +32,7 @@ class Row(NamedTuple):
     name: str
     script: str
     flags: str
-    peers: tuple[str, ...]  # names of `run_peer`'s models or of other rows
+    peers: tuple[str, ...]  # names in members.PEERS, or of other rows
 
 
 PPO = "--num-envs 16 --num-steps 128 --num-minibatches 32 --update-epochs 10"
@@ -49,14 +49,24 @@ RAY = "--ray-address local --num-workers"
 # What a short run has by default. A member's budget is endless, and would make it compile.
 CARTPOLE, PENDULUM = "--env-id CartPole-v1 --no-compile", "--env-id Pendulum-v1 --no-compile"
 LEARNING, WARMING = f"{PENDULUM} --learning-starts 100", f"{PENDULUM} --learning-starts 9e8"
+CHEETAH, SWINGING, CLIMBING = (
+    f"--env-id {env_id} --learning-starts 100"
+    for env_id in ("HalfCheetah-v4", "Pendulum-v1", "MountainCarContinuous-v0")
+)  # which compile, as TD3 and DDPG do even in 20,000 steps
 SHORT_KWNG = "--env-id Pendulum-v1 --num-minibatches 8 --update-epochs 10"  # it compiles even in a short run
 TRAINED = f"{PENDULUM} --total-timesteps 2048 --episodes 0"
-ATARI = f"--env-id {PONG} --no-compile --num-envs 8 --num-minibatches 4 --update-epochs 4"
+ATARI = "--no-compile --num-envs 8 --num-minibatches 4 --update-epochs 4"
 # A group: the steps of warm-up, and its rows. A new script is one more row.
 GROUPS = {
     "defaults": (2048, [
-        Row("ppo_kwng.py, defaults", "ppo_kwng", "", ("ppo_kwng.py, defaults, one process",)),
-        Row("ppo_kwng.py, defaults, one process", "ppo_kwng", "--vector sync", ()),
+        Row("ppo_kwng.py, defaults", "ppo_kwng", "", ("SB3 PPO, as ppo_kwng.py",)),
+        Row("ppo_kl.py, defaults", "ppo_kl", "", ("SB3 PPO, as ppo_kl.py",)),
+        Row("trpo.py, defaults", "trpo", "", ("sb3-contrib TRPO, as trpo.py",)),
+        Row("ga_eps.py, defaults", "ga_eps", "--env-id Swimmer-v4", ("sb3-contrib ARS, Swimmer",)),
+    ]),
+    "defaults-td3": (150, [
+        Row("td3_uncertainty.py, defaults", "td3_uncertainty", CHEETAH, ("SB3 TD3, HalfCheetah",)),
+        Row("ddpg_replay.py, defaults", "ddpg_replay", CHEETAH, ("SB3 DDPG, HalfCheetah",)),
     ]),
     "ppo": (2048, [
         Row("ppo_kwng.py", "ppo_kwng", KWNG, ("SB3 PPO", "SBX PPO")),
@@ -75,20 +85,27 @@ GROUPS = {
     "ddpg": (150, [Row("ddpg_replay.py", "ddpg_replay", OFF_POLICY, ("SB3 DDPG", "SBX DDPG"))]),
     "short-ppo": (2048, [
         Row("ppo_kl.py, short", "ppo_kl", CARTPOLE, ("SB3 PPO, CartPole",)),
+        Row("ppo_kl.py, short, Acrobot", "ppo_kl", "--env-id Acrobot-v1 --no-compile", ("SB3 PPO, Acrobot",)),
         Row("trpo.py, short", "trpo", CARTPOLE, ("sb3-contrib TRPO, CartPole",)),
         Row("ga_eps.py, short", "ga_eps", CARTPOLE, ("sb3-contrib ARS, CartPole",)),
         Row("plain_ppo.py, short", "plain_ppo", PENDULUM, ("SB3 PPO, Pendulum",)),
         Row("ppo_kwng.py, short", "ppo_kwng", SHORT_KWNG, ("SB3 PPO, Pendulum",)),
     ]),
     "short-td3": (150, [
-        Row("td3_uncertainty.py, short", "td3_uncertainty", LEARNING, ("SB3 TD3, Pendulum",)),
+        Row("td3_uncertainty.py, short", "td3_uncertainty", SWINGING, ("SB3 TD3, Pendulum",)),
+        Row("td3_uncertainty.py, short, MountainCar", "td3_uncertainty", CLIMBING, ("SB3 TD3, MountainCar",)),
+        Row("ddpg_replay.py, short", "ddpg_replay", SWINGING, ("SB3 DDPG, Pendulum",)),
+        Row("td3_uncertainty.py, not compiled", "td3_uncertainty", LEARNING, ("SB3 TD3, Pendulum",)),
+        Row("ddpg_replay.py, not compiled", "ddpg_replay", LEARNING, ("SB3 DDPG, Pendulum",)),
         Row("plain_td3.py, short", "plain_td3", LEARNING, ("SB3 TD3, Pendulum",)),
-        Row("ddpg_replay.py, short", "ddpg_replay", LEARNING, ("SB3 DDPG, Pendulum",)),
     ]),
     "warm-up": (150, [
         Row("td3_uncertainty.py, warm-up", "td3_uncertainty", WARMING, ("SB3 TD3, warm-up",)),
     ]),
-    "pixels": (1024, [Row("ppo_kl.py, Pong", "ppo_kl", ATARI, ("SB3 PPO, Pong",))]),
+    "pixels": (1024, [
+        Row("ppo_kl.py, Pong", "ppo_kl", f"--env-id {PONG} {ATARI}", ("SB3 PPO, Pong",)),
+        Row("ppo_kl.py, Breakout", "ppo_kl", f"--env-id ALE/Breakout-v5 {ATARI}", ("SB3 PPO, Breakout",)),
+    ]),
     "play": (2000, [Row("ppo_kl.py, --play", "ppo_kl", TRAINED, ("SB3 evaluate_policy",))]),
     "act": (2000, [Row("ppo_kl.py, act", "ppo_kl", TRAINED, ("SB3 predict",))]),
     "ga": (10_000, [Row("ga_eps.py", "ga_eps", ONE_CORE, ("sb3-contrib ARS", "no policy"))]),

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import gpu
 import identity
+import members
 import numpy as np
 import publish
 import pytest
@@ -204,6 +205,12 @@ def test_a_race_keeps_the_other_seeds_and_what_it_finished_before_an_interruptio
         race.main(("sb3", "sbx"), (2, 3), out)
     seconds = {racer: [run["seconds"] for run in runs] for racer, runs in json.loads(out.read_text()).items()}
     assert seconds == {"sb3": [99, 7, 99], "sbx": [7]}
+
+
+def test_every_peer_of_a_speed_row_is_defined():
+    rows = [row for _, rows in speed.GROUPS.values() for row in rows]
+    peers = {peer.replace("SBX", "SB3") for row in rows for peer in row.peers} - {row.name for row in rows}
+    assert peers - {"no policy", "SB3 evaluate_policy", "SB3 predict"} == set(members.PEERS)
 
 
 def test_every_script_has_a_speed_row_and_the_docs_tables_are_the_datas():
