@@ -67,9 +67,10 @@ def overview(scores: list[report.Record], speeds: dict[str, dict]) -> str:
     lines = ["| Script | What its idea does | Actions | Score | Speed of a long run |", "|---" * 5 + "|"]
     lines.append(f"| [`plain_ppo.py`](examples/plain_ppo.py) | None: it is the baseline. | Box | {plain} | |")
     for name, (actions, *_) in SCRIPTS.items():
-        row = speeds[f"{name}.py"]
+        row = speeds[f"{name}.py, defaults"]
         ratio = median(row["rates"]) / median(speeds[row["peers"][0]]["rates"])
-        script, pace = f"[`{name}.py`]({name}.py) ([page](docs/{name}.md))", f"{ratio:.1f}× {row['peers'][0]}"
+        peer = row["peers"][0].partition(",")[0]
+        script, pace = f"[`{name}.py`]({name}.py) ([page](docs/{name}.md))", f"{ratio:.1f}× {peer}"
         lines.append(f"| {script} | {IDEAS[name]} | {actions} | {score_of(headline(scores, name))} | {pace} |")
     return "\n".join(lines)
 
@@ -110,6 +111,7 @@ def draw() -> None:
     order = ["ppo_kwng.py", "td3_uncertainty.py", "ddpg_replay.py", "ppo_kl.py", "trpo.py", "ga_eps.py", "plain_ppo.py"]
     main_tasks = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
     report.plot_evaluations(main_tasks, PICTURES / "curves.png", order)
+    # PONG
     for name, (*_, tags) in SCRIPTS.items():
         levels = {"losses/kl": 0.01}  # the default --max-kl and --target-kl
         report.plot_tags(headline(scores, name), tags, PICTURES / f"{name}.png", levels)

@@ -206,7 +206,10 @@ def measure(group: str, device: str, seconds: float) -> dict[str, Any]:
 
 def markdown(results: dict[str, Any]) -> str:
     lines = ["| | Steps/s (range) | Ratio | Start-up, s (cold) | Peak MB (cold) |", "|---|---|---|---|---|"]
-    for name, row in results.items():
+    names: list[str] = []
+    for _, rows in GROUPS.values():
+        names += [row.name for row in rows] + [peer for row in rows for peer in row.peers]
+    for name, row in {name: results[name] for name in names if name in results}.items():
         rate = median(row["rates"])
         ratios = ", ".join(f"**{rate / median(results[peer]['rates']):.2f}×** {peer}" for peer in row.get("peers", ()))
         start_up, memory = (
