@@ -483,7 +483,7 @@ def learn(agent: Agent, optimizer: torch.optim.Optimizer, beta: Tensor, batch: B
         policy, _ = agent(batch.obs[some], batch.masks[some])
     kl = agent.distribution.kl(batch.old_policy[some], policy).mean()
     if agent.sizes.image and args.norm_obs:  # only now, so that the update has read the images as the rollout did
-        agent.encoder.contrast.update(agent.sizes.pixels(batch.obs[some]))  # type: ignore[union-attr]
+        agent.encoder.contrast.update(agent.sizes.pixels(batch.obs[some]))  # type: ignore
     if args.kl_penalty:
         beta.copy_(adapt_beta(beta, kl, args.target_kl))
     logs = {tag: torch.stack([step[tag] for step in history]).mean() for tag in history[0]}

@@ -16,7 +16,7 @@ ENV_ID, ECHO, PONG = "Hopper-v4", "echo:Echo-v0", "ALE/Pong-v5"
 class Peer(NamedTuple):
     algorithm: str
     env_id: str
-    count: int  # of environments
+    num_envs: int
     options: dict[str, Any]
 
 
@@ -152,10 +152,10 @@ def run_peer(name: str, clock: Clock, device: str) -> None:
     library = "sbx" if name.startswith("SBX") else "sb3_contrib" if in_contrib else "stable_baselines3"
     policy, options = "LinearPolicy" if peer.algorithm == "ARS" else "MlpPolicy", dict(peer.options)
     if peer.env_id.startswith("ALE/"):
-        games = make_atari_env(f"ale_py:{peer.env_id}", peer.count, env_kwargs={"frameskip": 1})
+        games = make_atari_env(f"ale_py:{peer.env_id}", peer.num_envs, env_kwargs={"frameskip": 1})
         policy, vector = "CnnPolicy", VecFrameStack(games, 4)
     else:
-        vector = make_vec_env(lambda: gym.make(peer.env_id), peer.count)
+        vector = make_vec_env(lambda: gym.make(peer.env_id), peer.num_envs)
     if peer.algorithm in ("TD3", "DDPG"):
         zeros = np.zeros(vector.action_space.shape)
         options |= dict(action_noise=NormalActionNoise(zeros, zeros + 0.1), policy_kwargs={"net_arch": [256, 256]})

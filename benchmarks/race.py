@@ -70,7 +70,7 @@ def run_ppo_peer(racer: str, seed: int, table: Any) -> None:
     torch.set_num_threads(1)
     library = importlib.import_module("sbx" if racer.startswith("sbx") else "stable_baselines3")
     envs: Any = make_vec_env(HOPPER.env_id)
-    options = {}
+    options: dict[str, Any] = {}
     if racer.endswith("like-ours"):  # the defaults of ppo_kl.py
         envs = VecNormalize(make_vec_env(HOPPER.env_id, 16))
         options = dict(n_steps=128, batch_size=256, n_epochs=10, learning_rate=6e-4, ent_coef=0.01)
