@@ -96,7 +96,7 @@ def _movable(policy: _Policy, example: tuple[Tensor, ...]) -> torch.export.Expor
     traced: Any = torch.export.export(policy, example, dynamic_shapes=shapes).module(check_guards=False)
     for node in traced.graph.find_nodes(op="get_attr"):
         name = f"weight_{node.name}"
-        traced.register_buffer(name, attrgetter(node.target)(traced).detach().clone())
+        traced.register_buffer(name, attrgetter(node.target)(traced).detach().contiguous().clone())
         node.target = name
     traced.recompile()
     program = torch.export.export(traced, example, dynamic_shapes=shapes)
