@@ -111,7 +111,7 @@ def draw() -> None:
     order = ["ppo_kwng.py", "td3_uncertainty.py", "ddpg_replay.py", "ppo_kl.py", "trpo.py", "ga_eps.py", "plain_ppo.py"]
     main_tasks = [run for run in scores if run["env"] in ("Hopper-v4", "HalfCheetah-v4")]
     report.plot_evaluations(main_tasks, PICTURES / "curves.png", order)
-    # PONG
+    report.plot_curves([run for run in scores if run["env"] == "ALE/Pong-v5"], "steps", PICTURES / "pong.png")
     for name, (*_, tags) in SCRIPTS.items():
         levels = {"losses/kl": 0.01}  # the default --max-kl and --target-kl
         report.plot_tags(headline(scores, name), tags, PICTURES / f"{name}.png", levels)
