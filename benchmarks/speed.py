@@ -23,7 +23,7 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import tyro
-from members import ECHO, PONG, Clock, run_peer, run_script, use_peer, use_script
+from members import ECHO, PEERS, PONG, Clock, run_peer, run_script, use_peer, use_script
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -205,20 +205,21 @@ def measure(group: str, device: str, seconds: float) -> dict[str, Any]:
 
 
 def markdown(results: dict[str, Any]) -> str:
-    lines = ["| | Steps/s (range) | Ratio | Start-up, s (cold) | Peak MB (cold) |", "|---|---|---|---|---|"]
-    names: list[str] = []
-    for _, rows in GROUPS.values():
-        names += [row.name for row in rows] + [peer for row in rows for peer in row.peers]
-    for name, row in {name: results[name] for name in names if name in results}.items():
+    header = "| | Steps/s (range) | Ratio (the other's steps/s) | Start-up, s (cold) | Peak MB (cold) |"
+    lines = [header, "|---" * 5 + "|"]
+    for name in (row.name for _, rows in GROUPS.values() for row in rows if row.name in results):
+        row, ratios = results[name], []
         rate = median(row["rates"])
-        ratios = ", ".join(f"**{rate / median(results[peer]['rates']):.2f}×** {peer}" for peer in row.get("peers", ()))
+        for peer in row["peers"]:
+            theirs = median(results[peer]["rates"])
+            label = peer.partition(",")[0] if peer in PEERS else peer  # a library's task is that of the row
+            ratios.append(f"**{rate / theirs:.2f}×** {label} ({theirs:,.0f})")
         start_up, memory = (
             f"{row[key]:.0f}" + (f" ({row[f'cold_{key}']:.0f})" if f"cold_{key}" in row else "")
             for key in ("start_up", "megabytes")
         )
-        label = f"{name} ({row['threads']} thr.)" if row["threads"] else name
         spread = f"{min(row['rates']):,.0f}–{max(row['rates']):,.0f}"
-        lines.append(f"| {label} | {rate:,.0f} ({spread}) | {ratios} | {start_up} | {memory} |")
+        lines.append(f"| {name} | {rate:,.0f} ({spread}) | {', '.join(ratios)} | {start_up} | {memory} |")
     return "\n".join(lines)
 
 

@@ -16,6 +16,13 @@ RECIPES = {
 }
 
 
+def spelled_out(old, source):
+    """The text that a diff removes, with each line `...` replaced by the lines that it stands for."""
+    found = re.search(".*?".join(map(re.escape, re.split(r"(?m)^ *\.\.\.\n", old))), source, re.DOTALL)
+    assert found, old
+    return found[0]
+
+
 def source_of(recipe):
     name, *headings = RECIPES[recipe]
     page, edits = (ROOT / "docs/modifying.md").read_text(encoding="utf-8"), []
@@ -24,5 +31,6 @@ def source_of(recipe):
         diffs = re.findall(r"```diff\n(.*?)```", section, re.DOTALL)
         assert diffs, heading
         for lines in (diff.splitlines(keepends=True) for diff in diffs):
-            edits.append(["".join(line[1:] for line in lines if line[0] != other) for other in "+-"])
+            old, new = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+            edits.append((spelled_out(old, edited_source(name, *edits)), new))
     return edited_source(name, *edits)
