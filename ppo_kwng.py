@@ -513,9 +513,9 @@ def make_metric(jacobian: Tensor, derivatives: Tensor, args: Args) -> Metric:
 
 
 def damped_solve(metric: Metric, gradient: Tensor, damping: Tensor | float) -> tuple[Tensor, Tensor]:
-    """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), by Woodbury's identity; and False if it was singular.
+    """(BᵀB + εΔ)⁻¹g = (1/ε)·Δ⁻¹(g − Bᵀ(εI + BΔ⁻¹Bᵀ)⁻¹BΔ⁻¹g), by Woodbury's identity; and whether the solve worked.
 
-    Only basis × basis is solved, by `torch.linalg.solve_ex`, whose `info` is not 0 where `solve` would raise.
+    The system is only basis × basis. `torch.linalg.solve_ex` solves it, and its `info` is 0 unless it is singular.
     """
     whitened, delta, gram, _ = metric
     identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)

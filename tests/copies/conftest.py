@@ -16,6 +16,7 @@ def pytest_configure(config):
         raise pytest.UsageError(problem)
     config.subject = Subject(path)
     config.option.showcapture, config.option.reportchars = "no", "s"
+    config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:torch")  # they are not the copy's fault
     if config.option.markexpr in ("", "not slow and not ci"):
         config.option.markexpr = "not maths"
     elif "maths" not in config.option.markexpr:

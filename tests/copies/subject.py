@@ -95,7 +95,7 @@ class Subject:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.path)]
         said = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
         if isinstance(error, NotImplementedError) and frames:
-            return f"`{frames[-1].name}` is not written yet. {error}"
+            return f"`{frames[-1].name}` is not written yet, at line {frames[-1].lineno}. {error}"
         if not frames:
             return said
         return f"{said}\nLook at {self.line(frames[-1].lineno)}" if quote else f"{said} (line {frames[-1].lineno})"
@@ -105,7 +105,4 @@ class Subject:
         try:
             yield
         except Exception as error:
-            message = f"The script stopped. {self.explain(error)}"
-        else:
-            return
-        fail(message)
+            raise pytest.fail.Exception(f"The script stopped. {self.explain(error)}", pytrace=False) from None

@@ -55,11 +55,11 @@ def ppo(script, ratios=(1, 1), advantages=(0, 0), returns=(1, 1), vf_coef=0, ent
 PPO = [
     ("the surrogate, where the ratio is within the clip range", dict(ratios=(1.1, 0.9), advantages=(2, -1)), -0.65),
     (
-        "the clipping of a ratio that has moved too far to its advantage",
+        "the clipping of a ratio that has gone far the way that A favours",
         dict(ratios=(1.5, 0.5), advantages=(2, -1)),
         -0.8,
     ),
-    ("the minimum, where the ratio has moved to its disadvantage", dict(ratios=(0.5, 1.5), advantages=(2, -1)), 0.25),
+    ("the minimum, where the ratio has gone the wrong way for A", dict(ratios=(0.5, 1.5), advantages=(2, -1)), 0.25),
     ("the value loss", dict(returns=(3, 0), vf_coef=0.4), 0.5),
     ("the entropy bonus", dict(ent_coef=0.1), -0.353102),
 ]
@@ -239,14 +239,14 @@ TERMS = {
         ("damped_solve", "the part that the metric removes", lambda s: damped_solve(s, (1, 1)), [0, 3]),
         (
             "damped_solve",
-            "the ε inside the small system",
-            lambda s: damped_solve(s, (1, 1), damping=4.0),
-            [0.375, 1.125],
+            "the ε inside the small system, by the ratio of two entries",
+            lambda s: torch.div(*damped_solve(s, (1, 1), damping=4.0)),  # a ratio, in which the factor 1/ε cancels
+            1 / 3,
         ),
         ("damped_solve", "the Δ⁻¹ in BΔ⁻¹g", lambda s: damped_solve(s, (1, 1), (1, 2)), [0.6, 1.8]),
         (
             "damped_solve",
-            "the report of a singular system",
+            "the second result, which is False (0) for a singular system",
             lambda s: damped_solve(s, (0, 0), damping=0.0, part=1),
             False,
         ),

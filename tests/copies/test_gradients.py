@@ -1,6 +1,5 @@
 """Do the gradients go where they should? A tiny run is watched from outside, and repeated with other flags."""
 
-import functools
 import re
 
 import numpy as np
@@ -10,21 +9,11 @@ import torch
 from helpers import saved
 from subject import fail
 from torch.nn.utils import parameters_to_vector
-from watching import Watcher
-
-
-@functools.cache
-def watched(subject):
-    discrete = subject.discrete
-    return Watcher(subject.path).watch(lambda: subject.train(discrete=discrete))
+from watching import refuse_broadcasts, watched
 
 
 def test_no_operation_broadcasts_a_column_against_a_row(subject):
-    for line, n in watched(subject).broadcasts.items():
-        fail(
-            f"A tensor of shape ({n}, 1) meets one of shape ({n},), so torch pairs every row with every other."
-            f" Squeeze the one or unsqueeze the other.\nLook at {subject.line(line)}"
-        )
+    refuse_broadcasts(subject)
 
 
 def test_every_weight_learns(subject):

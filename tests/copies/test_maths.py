@@ -7,6 +7,7 @@ import torch
 from helpers import SCRIPTS, path_of, saved, table
 from subject import Subject, fail
 from terms import TERMS
+from watching import refuse_broadcasts
 
 pytestmark = pytest.mark.maths
 # Steps so large that every clip and bound comes into play, and no two flags with the same value
@@ -33,7 +34,9 @@ def test_each_term_has_its_value(subject, original):
                 f"In `{function}`, check {term}: what it returns {lockstep.in_words(found, np.array(right, float))}."
             )
     if wrong:
-        fail("\n".join(wrong))
+        fail(
+            "\n".join(wrong) + "\nOne mistake can spoil several terms, so mend the first one first." * (len(wrong) > 1)
+        )
 
 
 def test_a_whole_run_is_the_originals(subject, original):
@@ -52,6 +55,7 @@ def test_a_whole_run_is_the_originals(subject, original):
         ends.append(lockstep.numbers(kept, "") | {"score": table(folder / "eval.tsv")["mean_return"]})
     found, right = ends
     if any(key not in found or not near(found[key], right[key]) for key in right):
+        refuse_broadcasts(subject)  # the commonest cause, and one that has a line
         fail(f"On the same seed, a tiny run ends otherwise than the original's. {lockstep.first_difference(*notes)}")
 
 

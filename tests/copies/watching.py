@@ -1,11 +1,13 @@
 """Watches a run from outside: its tensor operations, its backward passes and its optimizers' steps."""
 
+import functools
 import linecache
 import sys
 from contextlib import ExitStack
 from unittest.mock import patch
 
 import torch
+from subject import fail
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -100,3 +102,18 @@ class Watcher(TorchFunctionMode):
     def name(self, weights):
         names = [self.names.get(weight, f"a weight of shape {tuple(weight.shape)}") for weight in weights]
         return ", ".join(f"`{name}`" for name in sorted(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+@functools.cache
+def watched(subject):
+    discrete = subject.discrete
+    return Watcher(subject.path).watch(lambda: subject.train(discrete=discrete))
+
+
+def refuse_broadcasts(subject):
+    for line, n in watched(subject).broadcasts.items():
+        fail(
+            f"A tensor of shape ({n}, 1) meets one of shape ({n},), so torch pairs every row with every other."
+            " Squeeze the one or unsqueeze the other, here or where it was made."
+            f"\nLook at {subject.line(line)}"
+        )

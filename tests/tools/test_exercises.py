@@ -105,7 +105,8 @@ def marks(name, body=None, whole_run=False):
 
 @pytest.mark.parametrize("name", exercise.TO_WRITE)
 def test_an_exercise_is_marked_rightly(name):
-    assert f"`{name}` is not written yet. Replace this line" in marks(name)
+    gap = exercise.exercise(name).partition("raise NotImplementedError")[0].count("\n") + 1
+    assert f"`{name}` is not written yet, at line {gap}. Replace this line" in marks(name)
     source = exercise.text_of(exercise.TO_WRITE[name])
     (function,) = [node for node in ast.walk(ast.parse(source)) if getattr(node, "name", None) == name]
     real = "\n".join(source.splitlines()[function.body[0].end_lineno : function.end_lineno])
@@ -114,6 +115,16 @@ def test_an_exercise_is_marked_rightly(name):
     assert not marks(name, right, whole_run=True)
     for old, new, term in mistakes:
         assert right.count(old) == 1 and term in marks(name, right.replace(old, new))
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_an_answer_that_broadcasts_is_told_its_line():
+    message = marks("ppo_loss", ANSWERS["ppo_loss"][0].replace("[:, 0]", ""), whole_run=True)
+    assert "meets one of shape" in message and "error = nn.functional.mse_loss" in message
+
+
+def test_a_missing_outer_factor_is_not_blamed_on_the_inner_one():
+    assert "inside" not in marks("damped_solve", ANSWERS["damped_solve"][0].replace(" / damping", ""))
 
 
 def test_the_check_finds_the_hidden_broadcast():
@@ -149,3 +160,4 @@ def test_the_command_marks_a_file_that_lies_anywhere():
     command = [sys.executable, "-m", "pytest", "tests/copies", "--script", str(Path("exercise_ppo_loss.py").resolve())]
     done = subprocess.run([*command, "-m", "maths", "-x"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1 and "`ppo_loss` is not written yet" in done.stdout and "1 failed" in done.stdout
+    assert "another exception" not in done.stdout
