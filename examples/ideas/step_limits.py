@@ -2,7 +2,7 @@
 
     python examples/ideas/step_limits.py
 
-PPO gets five times its usual learning rate, so that an update would go much too far if nothing held it back.
+PPO gets about 17 times its usual learning rate, so that an update would go much too far if nothing held it back.
 """
 
 from types import ModuleType
@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import ppo_kl
 import trpo
 
-HASTY = {"learning_rate": 3e-3, "anneal_lr": False}
+HASTY = {"learning_rate": 1e-2, "anneal_lr": False}
 LIMITS: dict[str, tuple[ModuleType, dict[str, Any]]] = {
     "None": (ppo_kl, HASTY | {"clip": False, "kl_penalty": False}),
     "Clipping": (ppo_kl, HASTY | {"kl_penalty": False}),
