@@ -13,8 +13,8 @@ from escaping import markdown_row
 IDEAS = {
     "ppo_kwng.py": {
         "Natural gradient": ("ppo_kwng.py", "no-kwng"),
-        "The actor's metric alone": ("ppo_kwng.py", "no-actor-metric"),  # --kwng-networks critic
-        "The critic's metric alone": ("ppo_kwng.py", "no-critic-metric"),  # --kwng-networks actor
+        "The actor's metric": ("ppo_kwng.py", "no-actor-metric"),  # --kwng-networks critic
+        "The critic's metric": ("ppo_kwng.py", "no-critic-metric"),  # --kwng-networks actor
         "Wasserstein penalty": ("ppo_kwng.py", "no-penalty"),
         "Both, over plain PPO": ("plain_ppo.py", "default"),
     },
