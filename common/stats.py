@@ -220,7 +220,6 @@ class RunningUnits(torch.nn.Module):
         self.register_buffer("mean", torch.zeros(width), persistent=enabled)
         self.register_buffer("spread", torch.ones(width), persistent=enabled)
         self.moments: Any = _Moments(width) if enabled else None  # on the host and in float64
-        self._last_shifted: list[np.ndarray] = []
 
     @property
     def origin(self) -> Any:
@@ -231,8 +230,14 @@ class RunningUnits(torch.nn.Module):
         """Raw rows as float32, less the first reading that was not wild: a large offset would take all the digits."""
         if self.enabled and self.moments.origin is None:
             self.moments.origin = np.where(_tamed(rows - _median(rows))[0], rows[0], _median(rows))
-        self._last_shifted[:] = [rows]
         return (rows - self.origin).astype(np.float32)
+
+    def replace_wild_origin(self, obs: np.ndarray, next_obs: np.ndarray) -> bool:
+        """True if these raw rows show that the origin was wild. What `shift` has returned until now is then void."""
+        if not self.enabled or self.moments.count >= _EARLY:
+            return False
+        self.shift(obs)  # the first call chooses the origin
+        return self.moments.moved_origin(next_obs)
 
     def unshift(self, rows: np.ndarray) -> np.ndarray:
         return rows + self.origin
@@ -248,7 +253,7 @@ class RunningUnits(torch.nn.Module):
     def track(self, rows: np.ndarray, layers: Sequence[torch.nn.Module] = (), lag: float = 0.01) -> None:
         """A cheaper `update`: the tensors follow once new rows are `lag` of all, or have widened them by a tenth."""
         moments = self.moments
-        if not moments or (moments.count < _EARLY and self._last_shifted and moments.moved_origin(*self._last_shifted)):
+        if not moments:
             return
         rows = rows.reshape(len(rows), -1)
         moments.update(rows if self.centred else np.concatenate([rows, -rows]))  # whose variance is the mean square

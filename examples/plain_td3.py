@@ -226,14 +226,18 @@ def train(args: Args) -> Path:
         logs: dict[str, Tensor] = {}
 
         while not run.finished:
-            obs = agent.obs_units.shift(envs.obs)  # less a fixed origin, so that float32 holds it
+            obs = envs.obs
             warm_up = run.step < args.learning_starts and not args.init_from
             if warm_up:
                 actions = np.random.uniform(-1, 1, (args.num_envs, envs.sizes.act_dim))
             else:
-                actions = agent.sample(agent.observe(envs.obs)).cpu().numpy()
+                actions = agent.sample(agent.observe(obs)).cpu().numpy()
             step = envs.step(envs.sizes.stretch(actions))
             run.advance(args.num_envs, envs.pop_episodes())
+
+            if agent.obs_units.replace_wild_origin(obs, step.next_obs):
+                buffer.added = 0  # the rows so far had lost their digits to it
+            obs = agent.obs_units.shift(obs)  # less a fixed origin, so that float32 holds it
             buffer.add(obs, actions, step.reward, agent.obs_units.shift(step.next_obs), step.terminated)
             agent.obs_units.track(obs)
             agent.reward_units.track(step.reward, [] if warm_up else value_layers)  # untrained ones have no scale yet

@@ -27,21 +27,31 @@ def differences(first, second, atol=0):
     return [name.replace("']['", ".").strip("[']") for name in ours if not same(ours[name], theirs.get(name))]
 
 
-def test_a_stopped_and_resumed_run_is_the_unbroken_one(subject):
-    whole = saved(subject.train())["state"]
+def broken_twice(subject, how, raises):
+    """The last state of a run in which a step of the environment twice calls `how`."""
     flags = subject.flags("Mixed", subject.discrete, TINY)
     for stop_after in (56, 37, None):
-        at_step(stop_after, lambda: signal.raise_signal(signal.SIGINT))
+        at_step(stop_after, how)
         module = subject.load()
-        with subject.explained(), pytest.raises(SystemExit) if stop_after else nullcontext():
+        with subject.explained(), pytest.raises(raises) if stop_after else nullcontext():
             module.train(module.Args(**flags | {"resume": flags["run_dir"]}))
-    if unlike := differences(whole, saved(flags["run_dir"])["state"]):
+    return saved(flags["run_dir"])["state"]
+
+
+def test_a_stopped_and_resumed_run_is_the_unbroken_one(subject):
+    whole = saved(subject.train())["state"]
+    if unlike := differences(whole, broken_twice(subject, lambda: signal.raise_signal(signal.SIGINT), SystemExit)):
         if differences(whole, saved(subject.train())["state"]):
             fail("Two runs with the same seed differ. Look for a random generator that has no seed, or for the time.")
         fail(
             f"A run that was stopped and resumed ends with another `{unlike[0]}` than an unbroken one. Look for what"
             " changes in training and is not given to `run.keep`: an optimizer, a network, or a plain number or list,"
             " which is saved only in a `state_dict`."
+        )
+    if unlike := differences(whole, broken_twice(subject, lambda: 1 / 0, ZeroDivisionError)):
+        fail(
+            f"After an exception in the environment, a resumed run ends with another `{unlike[0]}`. Look for what an"
+            " iteration changes before `envs.step`, such as noise that advances. A resume repeats that: move it after."
         )
 
 

@@ -1,5 +1,7 @@
 """A wild reading blinds no policy, a rare large reward is believed, and a wild one is survived."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -42,19 +44,34 @@ def test_but_a_rare_signal_and_a_lasting_jump_keep_their_scale(size):
 @pytest.mark.parametrize("at", [1, 2])
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_wild_first_reading_sets_no_scale_and_takes_no_digits(name, at):
-    sizes = {"buffer_size": 96} if name in OFF_POLICY else {}
-    agent = load(name).load_agent(small(name, "Echo", {"at": at}, episodes=0, **sizes))
+    agent = load(name).load_agent(small(name, "Echo", {"at": at}, episodes=0))
     assert 0.8 < np.ptp(agent.observe(np.array([[-0.5], [0.5]])).numpy()) / 2 < 1
-    if name in OFF_POLICY:
-        seen = raw_rows("run")[4:, 0]
-        assert len(set(seen.tolist())) == 92 and seen.abs().max() < 1
+
+
+@pytest.mark.parametrize("learning_starts", [0, 48])
+@pytest.mark.parametrize("name", OFF_POLICY)
+def test_no_row_that_a_wild_first_reading_has_blurred_stays_in_the_buffer(name, learning_starts):
+    flags = dict(episodes=0, buffer_size=96, learning_starts=learning_starts)
+    clean = raw_rows(small(name, "Echo", folder="clean", **flags))[:, [0, -2]]  # the observation and the next
+    wild = raw_rows(small(name, "Echo", {"at": 1}, **flags))[:, [0, -2]]
+    assert wild.shape == (94, 2) and wild.allclose(clean[2:], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["td3_uncertainty", "ddpg_replay"])
+def test_nor_one_of_a_log_that_starts_far_from_where_it_rests(name):
+    readings = np.r_[0, 300 + 1e-3 * NOISE[:150], 300 + 10 * NOISE[150:400]]
+    rows = np.c_[readings[:-1], np.zeros((400, 2)), readings[1:], np.zeros(400)]
+    np.savetxt("log.txt", rows, header="o_0 a_0 r o2_0 d", comments="")
+    folder = small(name, "Echo", prefill="log.txt", episodes=0, buffer_size=500)
+    assert raw_rows(folder)[:400, [0, -2]].numpy() == pytest.approx(rows[:, [0, -2]], abs=1e-4)
 
 
 def test_but_an_origin_stays_for_a_large_offset_a_flag_and_a_signal_that_settles():
     steps, units = np.arange(90), RunningUnits(3)
     rows = np.c_[1.7e9 + NOISE[:90], steps > 0, 0.5**steps]
-    for row in rows:
-        units.track(units.shift(row[None]))
+    for obs, next_obs in itertools.pairwise(rows[:, None]):
+        assert not units.replace_wild_origin(obs, next_obs)
+        units.track(units.shift(obs))
     assert units.origin.tolist() == rows[0].tolist()
 
 

@@ -11,6 +11,7 @@ import pytest
 import test_gradients
 import test_learning
 import test_maths
+import test_runs
 from helpers import ROOT, path_of
 from probes import TimeLimit
 from subject import Subject
@@ -125,6 +126,13 @@ def test_an_answer_that_broadcasts_is_told_its_line():
 
 def test_a_missing_outer_factor_is_not_blamed_on_the_inner_one():
     assert "inside" not in marks("damped_solve", ANSWERS["damped_solve"][0].replace(" / damping", ""))
+
+
+def test_the_check_finds_a_change_that_a_resume_after_a_failure_would_repeat():
+    source, step = exercise.text_of("plain_td3"), "            step = envs.step("
+    early = source.replace(step, "            agent.actor[0].bias.data *= 0.99\n" + step)
+    with pytest.raises(pytest.fail.Exception, match="After an exception in the environment.*before `envs.step`"):
+        test_runs.test_a_stopped_and_resumed_run_is_the_unbroken_one(subject_of(early))
 
 
 def test_the_check_finds_the_hidden_broadcast():
