@@ -156,7 +156,7 @@ def markdown(results: dict[str, list[dict[str, Any]]], track: Track) -> str:
     for name, racer in RACERS.items():
         if racer.track == track and (runs := results.get(name)):
             seconds = [f"{run['seconds']:,}" if run["step"] else f"not in {run['seconds']:,}" for run in runs]
-            steps = [f"{run['step']:,}" if run["step"] else f"its best was {run['best']}" for run in runs]
+            steps = [f"{run['step']:,}" if run["step"] else f"its best was {run['best']:,}" for run in runs]
             lines.append(f"| {racer.label} | {'; '.join(seconds)} | {'; '.join(steps)} |")
     return "\n".join(lines)
 
