@@ -5,7 +5,7 @@ first scale comes from the bulk of the first rows, and later one update can at m
 reward may be what the task is about, so it counts in full at once, and is forgotten only if no other follows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -184,22 +184,23 @@ class _Moments(RunningStats):
     def __init__(self, width: int) -> None:
         super().__init__((width,))
         self.origin: Any = None
-        self.readings = np.zeros((0, width))  # the first raw rows
+        self.readings = np.zeros((0, 2, width))  # the first observations, each with the next, raw
         self.published_count, self.published_var = 0, np.zeros(width)  # what the tensors stand for
 
-    def moved_origin(self, raw: np.ndarray) -> bool:
+    def moved_origin(self, pairs: np.ndarray) -> bool:
         """If three or more readings are so far from the origin that float32 blurs them, one of them replaces it."""
-        self.readings = np.concatenate([self.readings, raw[:_EARLY]])
-        others = np.where(self.readings == self.origin, np.nan, self.readings)
+        self.readings = np.concatenate([self.readings, pairs[:_EARLY]])
+        others = np.where(self.readings[:, 1] == self.origin, np.nan, self.readings[:, 1])
         low, high = np.fmin.reduce(others), np.fmax.reduce(others)
         wild = (np.isfinite(others).sum(0) >= 3) & (low < high) & (high - low < np.abs(low - self.origin) / _WILD**2)
         if wild.any():
-            self.forget(origin=np.where(wild, low, self.origin))
+            super().forget()
+            self.origin, self.published_count = np.where(wild, low, self.origin), 0
         return bool(wild.any())
 
-    def forget(self, origin: Any = None) -> None:
+    def forget(self) -> None:
         super().forget()
-        self.origin, self.readings, self.published_count = origin, self.readings[:0], 0
+        self.origin, self.readings, self.published_count = None, self.readings[:0], 0
 
 
 class RunningUnits(torch.nn.Module):
@@ -232,12 +233,18 @@ class RunningUnits(torch.nn.Module):
             self.moments.origin = np.where(_tamed(rows - _median(rows))[0], rows[0], _median(rows))
         return (rows - self.origin).astype(np.float32)
 
-    def replace_wild_origin(self, obs: np.ndarray, next_obs: np.ndarray) -> bool:
-        """True if these raw rows show that the origin was wild. What `shift` has returned until now is then void."""
+    def replace_wild_origin(self, obs: np.ndarray, next_obs: np.ndarray, stored: Callable[[], Sequence]) -> None:
+        """If these raw rows show that the origin was wild, move it, and shift the `stored` obs and next_obs anew."""
         if not self.enabled or self.moments.count >= _EARLY:
-            return False
+            return
         self.shift(obs)  # the first call chooses the origin
-        return self.moments.moved_origin(next_obs)
+        old_origin, earlier = self.origin, self.moments.readings
+        if self.moments.moved_origin(np.stack([obs, next_obs], axis=1)) and len(stored()[0]):
+            for column, raw in zip(stored(), earlier.swapaxes(0, 1), strict=True):
+                held = column.numpy(force=True)
+                same_rows = np.array_equal(held, (raw - old_origin).astype(np.float32))  # then `raw` has their digits
+                column.copy_(torch.from_numpy(self.shift(raw if same_rows else held + old_origin)))
+            self.track(stored()[0].numpy(force=True))
 
     def unshift(self, rows: np.ndarray) -> np.ndarray:
         return rows + self.origin

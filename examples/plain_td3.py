@@ -139,6 +139,11 @@ class ReplayBuffer:
         obs, actions, rewards, next_obs, terminated = self.rows[places].split(self.widths, dim=1)
         return Batch(agent.obs_units(obs), actions, agent.reward_units(rewards), agent.obs_units(next_obs), terminated)
 
+    def observations(self) -> tuple[Tensor, Tensor]:
+        """Views, not copies."""
+        obs, _, _, next_obs, _ = self.rows[: len(self)].split(self.widths, dim=1)
+        return obs, next_obs
+
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows[: len(self)], "added": self.added}
 
@@ -235,8 +240,7 @@ def train(args: Args) -> Path:
             step = envs.step(envs.sizes.stretch(actions))
             run.advance(args.num_envs, envs.pop_episodes())
 
-            if agent.obs_units.replace_wild_origin(obs, step.next_obs):
-                buffer.added = 0  # the rows so far had lost their digits to it
+            agent.obs_units.replace_wild_origin(obs, step.next_obs, stored=buffer.observations)
             obs = agent.obs_units.shift(obs)  # less a fixed origin, so that float32 holds it
             buffer.add(obs, actions, step.reward, agent.obs_units.shift(step.next_obs), step.terminated)
             agent.obs_units.track(obs)

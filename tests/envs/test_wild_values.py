@@ -1,5 +1,6 @@
 """A wild reading blinds no policy, a rare large reward is believed, and a wild one is survived."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -50,27 +51,49 @@ def test_a_wild_first_reading_sets_no_scale_and_takes_no_digits(name, at):
 
 @pytest.mark.parametrize("learning_starts", [0, 48])
 @pytest.mark.parametrize("name", OFF_POLICY)
-def test_no_row_that_a_wild_first_reading_has_blurred_stays_in_the_buffer(name, learning_starts):
+def test_a_wild_first_reading_costs_the_buffer_no_row_and_no_digit(name, learning_starts):
     flags = dict(episodes=0, buffer_size=96, learning_starts=learning_starts)
     clean = raw_rows(small(name, "Echo", folder="clean", **flags))[:, [0, -2]]  # the observation and the next
     wild = raw_rows(small(name, "Echo", {"at": 1}, **flags))[:, [0, -2]]
-    assert wild.shape == (94, 2) and wild.allclose(clean[2:], atol=1e-6)
+    clean[0, 0] = 1e9
+    assert wild.shape == (96, 2) and wild.allclose(clean, atol=1e-6)
 
 
+LOGS = {
+    "rests far from its start": np.r_[0, 300 + 1e-3 * NOISE[:150], 300 + 10 * NOISE[150:400]],
+    "is stuck far from the task": np.full(41, 1e9),
+}
+
+
+@pytest.mark.parametrize("kind", LOGS)
 @pytest.mark.parametrize("name", ["td3_uncertainty", "ddpg_replay"])
-def test_nor_one_of_a_log_that_starts_far_from_where_it_rests(name):
-    readings = np.r_[0, 300 + 1e-3 * NOISE[:150], 300 + 10 * NOISE[150:400]]
-    rows = np.c_[readings[:-1], np.zeros((400, 2)), readings[1:], np.zeros(400)]
+def test_nor_is_a_row_of_a_log_lost(name, kind):
+    readings, count = LOGS[kind], len(LOGS[kind]) - 1
+    rows = np.c_[readings[:-1], np.zeros((count, 2)), readings[1:], np.zeros(count)]
     np.savetxt("log.txt", rows, header="o_0 a_0 r o2_0 d", comments="")
-    folder = small(name, "Echo", prefill="log.txt", episodes=0, buffer_size=500)
-    assert raw_rows(folder)[:400, [0, -2]].numpy() == pytest.approx(rows[:, [0, -2]], abs=1e-4)
+    stored = raw_rows(small(name, "Echo", prefill="log.txt", episodes=0, buffer_size=500))[:, [0, -2]]
+    assert len(stored) == count + 96 and stored[:count].numpy() == pytest.approx(rows[:, [0, -2]], rel=1e-7, abs=1e-4)
+
+
+@pytest.mark.parametrize(("steps", "error"), [(1, 1e-9), (3, 1e-4)], ids=["the same rows", "a copy's own rows"])
+def test_an_origin_that_moves_late_takes_the_stored_rows_along(steps, error):
+    readings = np.r_[[0] * 60, 300 + 1e-3 * NOISE[:30]][:, None]
+    units, stored = RunningUnits(1), torch.zeros(0, 2)
+    for now in range(len(readings) - steps):
+        units.replace_wild_origin(readings[[now]], readings[[now + 1]], functools.partial(stored.split, 1, dim=1))
+        stored = torch.cat([stored, torch.tensor(units.shift(readings[[now, now + steps]])).T])
+        units.track(units.shift(readings[[now]]))
+    wanted = np.c_[readings[:-steps], readings[steps:]]
+    errors = np.abs(units.unshift(stored.numpy()) - wanted)
+    assert units.origin == pytest.approx(300, abs=0.01) and errors.max() < 1e-4 and errors[wanted > 0].max() < error
+    assert units.count == len(wanted) and units.unshift(units.mean.numpy()) == pytest.approx(wanted[:, 0].mean())
 
 
 def test_but_an_origin_stays_for_a_large_offset_a_flag_and_a_signal_that_settles():
     steps, units = np.arange(90), RunningUnits(3)
     rows = np.c_[1.7e9 + NOISE[:90], steps > 0, 0.5**steps]
     for obs, next_obs in itertools.pairwise(rows[:, None]):
-        assert not units.replace_wild_origin(obs, next_obs)
+        units.replace_wild_origin(obs, next_obs, lambda: torch.zeros(2, 0, 3))
         units.track(units.shift(obs))
     assert units.origin.tolist() == rows[0].tolist()
 
