@@ -151,12 +151,18 @@ def race(racer: str, seed: int) -> dict[str, Any]:
         return {"seed": seed, **result, "seconds": round(time.perf_counter() - start), "commit": commit()}
 
 
+def outcome(run: dict[str, Any]) -> str:
+    if run["step"]:
+        return f"{run['step']:,}"
+    return "no score yet" if run["best"] is None else f"its best was {run['best']:,}"
+
+
 def markdown(results: dict[str, list[dict[str, Any]]], track: Track) -> str:
     lines = ["| | Seconds, seed by seed | Steps, seed by seed |", "|---|---|---|"]
     for name, racer in RACERS.items():
         if racer.track == track and (runs := results.get(name)):
             seconds = [f"{run['seconds']:,}" if run["step"] else f"not in {run['seconds']:,}" for run in runs]
-            steps = [f"{run['step']:,}" if run["step"] else f"its best was {run['best']:,}" for run in runs]
+            steps = [outcome(run) for run in runs]
             lines.append(f"| {racer.label} | {'; '.join(seconds)} | {'; '.join(steps)} |")
     return "\n".join(lines)
 

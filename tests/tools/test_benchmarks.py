@@ -189,7 +189,7 @@ def test_a_racer_that_is_out_of_time_has_not_arrived(monkeypatch):
     monkeypatch.setitem(
         race.RACERS, "trpo.py", race.Racer("TRPO", track := race.HOPPER._replace(max_seconds=0.5), "trpo.py")
     )
-    assert "| TRPO | not in 1 |" in race.markdown({"trpo.py": [race.race("trpo.py", 1)]}, track)
+    assert "| TRPO | not in 1 | no score yet |" in race.markdown({"trpo.py": [race.race("trpo.py", 1)]}, track)
 
 
 def test_a_race_keeps_the_other_seeds_and_what_it_finished_before_an_interruption(monkeypatch):
