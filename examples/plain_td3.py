@@ -140,7 +140,7 @@ class ReplayBuffer:
         return Batch(agent.obs_units(obs), actions, agent.reward_units(rewards), agent.obs_units(next_obs), terminated)
 
     def observations(self) -> tuple[Tensor, Tensor]:
-        """Views, not copies."""
+        """Every stored obs and next_obs. These are views, so writing to them changes the buffer."""
         obs, _, _, next_obs, _ = self.rows[: len(self)].split(self.widths, dim=1)
         return obs, next_obs
 
